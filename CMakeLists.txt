@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.21)
+project(ucmd LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+list(REMOVE_ITEM core_sources ${binding_sources})
+
+add_library(ucmd_core STATIC ${core_sources})
+target_include_directories(ucmd_core PUBLIC csrc)
+target_compile_options(ucmd_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(ucmd_core PUBLIC Threads::Threads)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_native PRIVATE ucmd_core)
+install(TARGETS _native LIBRARY DESTINATION ucmd)

@@ -1,0 +1,184 @@
+#include "bindings/arguments.h"
+#include "client/cpu_copier.h"
+#include "client/lane.h"
+#include "client/packed_copier.h"
+
+namespace ucmd::bindings {
+namespace {
+
+using namespace nb::literals;
+
+using SpaceHandle = Handle<const NamespaceSpec>;
+using RunTuple = std::tuple<Address, int64_t, uint32_t>;
+
+auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle keys,
+           bool hold_until_used) {
+  const std::vector<Hash> hashes = keys_from(keys);
+  MatchResult result{};
+  Fault fault = Fault::kNone;
+  try {
+    std::optional<ReleasedGil> unlocked;
+    result = session->match(*space.shared, hashes, hold_until_used ? kHoldUntilUsed : 0, [&] {
+      if (!unlocked) unlocked.emplace();
+    });
+  } catch (const Unanswered& unanswered) {
+    fault = unanswered.fault;
+  }
+  return nb::make_tuple(static_cast<int>(fault), result.longest, result.hold,
+                        nb::bytes(result.usable.data(), result.usable.size()));
+}
+
+Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb::handle keys,
+                         const nb::list& block_ids, nb::handle parent, std::string_view task,
+                         uint32_t decoded) {
+  Transfer::Order order;
+  order.storing = storing;
+  order.binding = binding.shared;
+  order.keys = keys_from(keys);
+  if (!parent.is_none()) order.parent = key_from(parent);
+  order.task = task_from(task);
+  order.decoded = decoded;
+  const size_t count = order.keys.size();
+  for (size_t group = 0; group < binding->layouts.size(); ++group) {
+    auto& ids = order.block_ids.emplace_back();
+    if (!binding->layouts[group]) continue;
+    const size_t window = binding->space->groups[group].window;
+    const size_t required_from = window == 0 ? 0
+                                 : storing   ? count
+                                             : count - std::min(window, count);
+    ids = block_ids_from(block_ids[group], count, binding->layouts[group]->blocks(), required_from);
+  }
+  return {std::make_shared<Transfer>(std::move(order))};
+}
+
+std::shared_ptr<Copier> packed_copier(nb::callable callback) {
+  const std::shared_ptr<nb::callable> move(new nb::callable(std::move(callback)), [](auto* owned) {
+    const nb::gil_scoped_acquire locked;
+    delete owned;
+  });
+  return std::make_shared<PackedCopier>([move](const Batch& batch, const auto& ids, auto blocks) {
+    const nb::gil_scoped_acquire locked;
+    try {
+      const auto buffer = nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(blocks.data()),
+                                                            blocks.size(), PyBUF_WRITE));
+      (*move)(batch.gate, batch.storing, batch.group, ids, buffer);
+    } catch (const nb::python_error& error) {
+      throw CopyError(nb::repr(error.value()).c_str());
+    }
+  });
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::class_<SpaceHandle>(module, "NamespaceSpec")
+      .def("__init__", [](SpaceHandle* self, nb::handle digest,
+                          const std::vector<std::pair<uint32_t, std::vector<uint32_t>>>& groups,
+                          const nb::bytes& description) {
+        NamespaceSpec spec{key_from(digest), {}, {description.c_str(), description.size()}};
+        for (const auto& [window, shard_bytes] : groups)
+          spec.groups.push_back({window, shard_bytes});
+        new (self) SpaceHandle{std::make_shared<NamespaceSpec>(std::move(spec))};
+      });
+
+  nb::class_<Handle<const Layout>>(module, "Layout")
+      .def("__init__",
+           [](Handle<const Layout>* self, const std::vector<RunTuple>& tuples, uint32_t blocks) {
+             std::vector<Run> runs;
+             for (const auto& [address, stride, bytes] : tuples) {
+               runs.push_back({address, stride, 0, bytes});
+             }
+             new (self) Handle<const Layout>{std::make_shared<Layout>(std::move(runs), blocks)};
+           });
+
+  nb::class_<Handle<const Binding>>(module, "Binding")
+      .def("__init__",
+           [](Handle<const Binding>* self, const SpaceHandle& space, uint16_t shard,
+              const std::vector<std::optional<Handle<const Layout>>>& layouts) {
+             Binding binding{space.shared, shard, {}};
+             for (const auto& layout : layouts) {
+               binding.layouts.push_back(layout ? layout->shared : nullptr);
+             }
+             new (self) Handle<const Binding>{std::make_shared<Binding>(std::move(binding))};
+           })
+      .def("prepare", &prepare, "storing"_a, "keys"_a, "block_ids"_a, "parent"_a.none(), "task"_a,
+           "decoded"_a);
+}
+
+void bind_session(nb::module_& module) {
+  using Self = Handle<Session>;
+  using PoolTuple = std::tuple<Place, int, bool, Address, uint64_t>;
+  nb::class_<Self>(module, "Session")
+      .def("__init__",
+           [](Self* self, const Handle<Mapping>& arena, uint32_t page_bytes, int rings,
+              int doorbell, double timeout) {
+             new (self) Self{std::make_shared<Session>(arena.shared, page_bytes, rings, doorbell,
+                                                       from_seconds(timeout))};
+           })
+      .def("match", &match)
+      .def(
+          "renew",
+          [](Self& self, uint64_t hold) {
+            try {
+              return self->renew(hold);
+            } catch (const Unanswered&) {
+              return false;
+            }
+          },
+          WithoutGil())
+      .def(
+          "drop_hold", [](Self& self, uint64_t hold) { self->drop_hold(hold); }, WithoutGil())
+      .def("hung_up", [](Self& self) { return self->hung_up(); })
+      .def("set_registered", [](Self& self, uint64_t bytes) { self->registered_bytes = bytes; })
+      .def(
+          "set_pools",
+          [](Self& self, const std::vector<PoolTuple>& tuples) {
+            std::vector<PoolView> pools;
+            for (const auto& [place, device, home, address, bytes] : tuples) {
+              pools.push_back({place, device, home, address, bytes});
+            }
+            self->set_pools(std::move(pools));
+          },
+          WithoutGil())
+      .def("close", [](Self& self) { self->close(); }, WithoutGil());
+}
+
+void bind_transfers(nb::module_& module) {
+  using Self = Handle<Transfer>;
+  nb::class_<Self>(module, "Transfer")
+      .def("done", [](Self& self) { return self->done(); })
+      .def("cancel", [](Self& self) { self->cancel(); })
+      .def(
+          "wait", [](Self& self, double seconds) { return self->wait(from_seconds(seconds)); },
+          WithoutGil())
+      .def("result", [](Self& self) {
+        const auto& [count, fault, detail] = self->result();
+        return std::tuple(count, static_cast<int>(fault), detail);
+      });
+
+  module.def("instruction_sets", &instruction_sets);
+  nb::class_<Handle<Copier>>(module, "Copier");
+  module.def("cpu_copier", [](size_t threads, std::string_view instruction_set) {
+    return Handle<Copier>{std::make_shared<CpuCopier>(threads, instruction_set)};
+  });
+  module.def("packed_copier",
+             [](nb::callable move) { return Handle<Copier>{packed_copier(std::move(move))}; });
+
+  nb::class_<Lane>(module, "Lane")
+      .def("__init__",
+           [](Lane* self, const Handle<Copier>& copier) { new (self) Lane(copier.shared); })
+      .def("submit",
+           [](Lane& self, const Self& transfer, const Handle<Session>& session, Gate gate) {
+             transfer->route(session.shared, gate);
+             self.submit(transfer.shared);
+           })
+      .def("close", &Lane::close, WithoutGil());
+}
+
+}  // namespace
+
+void bind_client(nb::module_& module) {
+  bind_descriptions(module);
+  bind_session(module);
+  bind_transfers(module);
+}
+
+}  // namespace ucmd::bindings

@@ -1,0 +1,95 @@
+#include "bindings/bindings.h"
+#include "daemon/ring_server.h"
+
+namespace ucmd::bindings {
+namespace {
+
+nb::dict to_dict(const Traffic& traffic) {
+  nb::dict dict;
+  dict["lookups"] = traffic.lookups;
+  dict["requested_blocks"] = traffic.requested_blocks;
+  dict["hit_blocks"] = traffic.hit_blocks;
+  dict["loaded_blocks"] = traffic.loaded_blocks;
+  dict["loaded_bytes"] = traffic.loaded_bytes;
+  dict["stored_blocks"] = traffic.stored_blocks;
+  dict["stored_bytes"] = traffic.stored_bytes;
+  dict["declined_stores"] = traffic.declined_stores;
+  return dict;
+}
+
+nb::dict to_dict(const TierStats& tier) {
+  nb::dict dict;
+  dict["capacity_bytes"] = tier.capacity_bytes;
+  dict["used_bytes"] = tier.used_bytes;
+  dict["payload_bytes"] = tier.payload_bytes;
+  dict["held_bytes"] = tier.held_bytes;
+  dict["blocks"] = tier.blocks;
+  dict["evicted_blocks"] = tier.evicted_blocks;
+  dict["loaded_blocks"] = tier.loaded_blocks;
+  return dict;
+}
+
+nb::dict to_dict(const ClientStats& client) {
+  nb::dict dict = to_dict(client.traffic);
+  dict["held_bytes"] = client.held_bytes;
+  return dict;
+}
+
+nb::dict to_dict(const Namespace& space) {
+  nb::dict dict;
+  dict["digest"] = nb::bytes(&space.spec.digest, sizeof(Hash));
+  dict["description"] = nb::bytes(space.spec.description.data(), space.spec.description.size());
+  dict["clients"] = space.attachments;
+  dict["entries"] = space.entries;
+  dict["payload_bytes"] = space.payload_bytes;
+  dict["hit_blocks"] = space.hit_blocks;
+  return dict;
+}
+
+template <typename Key, typename Value>
+nb::dict to_dict(const std::map<Key, Value>& map) {
+  nb::dict dict;
+  for (const auto& [key, value] : map) dict[nb::int_(key)] = to_dict(value);
+  return dict;
+}
+
+nb::dict stats_of(RingServer& server) {
+  const ServerStats stats = [&] {
+    const ReleasedGil unlocked;
+    return server.stats();
+  }();
+  nb::list namespaces;
+  for (const Namespace& space : stats.namespaces) namespaces.append(to_dict(space));
+  nb::dict dict;
+  dict["tiers"] = to_dict(stats.tiers);
+  dict["clients"] = to_dict(stats.clients);
+  dict["namespaces"] = namespaces;
+  dict["traffic"] = to_dict(stats.traffic);
+  dict["holds"] = stats.holds;
+  return dict;
+}
+
+}  // namespace
+
+void bind_server(nb::module_& module) {
+  module.def("policy_names", &policy_names);
+
+  nb::class_<TierOptions>(module, "TierOptions")
+      .def(nb::init<int, uint32_t, uint32_t, std::string>());
+
+  nb::class_<RingServer>(module, "RingServer")
+      .def(
+          "__init__",
+          [](RingServer* self, const TierOptions& dram, double hold_seconds, double grant_seconds) {
+            new (self) RingServer({dram, from_seconds(hold_seconds), from_seconds(grant_seconds)});
+          })
+      .def("attach", &RingServer::attach, WithoutGil())
+      .def("hang_up", &RingServer::hang_up, WithoutGil())
+      .def("detach", &RingServer::detach, WithoutGil())
+      .def("add_pool", &RingServer::add_pool, WithoutGil())
+      .def("disable_pool", &RingServer::disable_pool, WithoutGil())
+      .def("take_faults", &RingServer::take_faults)
+      .def("stats", &stats_of);
+}
+
+}  // namespace ucmd::bindings

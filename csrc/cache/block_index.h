@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/hash.h"
+#include "common/memory.h"
+
+namespace ucmd {
+
+using BlockId = uint32_t;
+using EntryId = uint32_t;
+using GroupId = uint32_t;  // One group of layers of one namespace.
+constexpr uint32_t kNone = UINT32_MAX;
+
+// One block hash of one group, with an entry for each shard that has been stored.
+//
+// A block is *resident* while it has an entry. Without one it stays in the index, as a miss, only
+// while something refers to it: a claim or a child. Its id is reused afterwards.
+struct Block {
+  Hash hash;
+  GroupId group = kNone;
+  BlockId parent = kNone;
+  uint32_t children = 0;
+  uint32_t claims = 0;  // Holds and transfers that keep it from eviction.
+  EntryId first_entry = kNone;
+  uint32_t shards = 0;  // How many entries it has.
+
+  bool resident() const { return shards > 0; }
+  bool evictable() const { return resident() && claims == 0 && children == 0; }
+  bool unused() const { return !resident() && claims == 0 && children == 0; }
+};
+
+// A flat map from (group, hash) to blocks, whose parent links make it a prefix tree.
+class BlockIndex {
+ public:
+  BlockIndex();
+
+  // References last until the next `find_or_add`.
+  Block& operator[](BlockId id) { return blocks_[id]; }
+  const Block& operator[](BlockId id) const { return blocks_[id]; }
+  size_t size() const { return size_; }
+  // Every id is below this.
+  size_t id_limit() const { return blocks_.size(); }
+
+  BlockId find(GroupId group, const Hash& hash) const;
+  // Like `find` for each hash, but overlaps the cache misses.
+  void find_many(GroupId group, std::span<const Hash> hashes, std::span<BlockId> found) const;
+  BlockId find_or_add(GroupId group, const Hash& hash);
+  // Removes an unused block and returns its parent, which has lost a child.
+  BlockId erase(BlockId id);
+  // Links are hints: the first parent stays, and a link that would close a cycle is ignored.
+  void link(BlockId child, BlockId parent);
+
+ private:
+  struct Slot {
+    uint32_t tag = 0;
+    BlockId id = kNone;
+  };
+
+  static uint32_t tag_of(GroupId group, const Hash& hash) {
+    return static_cast<uint32_t>(scramble(hash, group));
+  }
+  size_t mask() const { return slots_.size() - 1; }
+  void place(Slot slot);
+
+  HugeVector<Block> blocks_;
+  HugeVector<Slot> slots_;  // Linear probing, at most half full.
+  BlockId first_free_ = kNone;
+  size_t size_ = 0;
+};
+
+}  // namespace ucmd

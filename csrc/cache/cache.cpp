@@ -1,0 +1,192 @@
+#include "cache/cache.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cache/grant_builder.h"
+
+namespace ucmd {
+namespace {
+
+constexpr size_t kMaxOpenNamespaces = 1 << 14;  // Per attachment, like the next.
+constexpr size_t kMaxGrants = 256;
+
+}  // namespace
+
+uint64_t Attachment::pinned_bytes(Place place) const {
+  uint64_t bytes = 0;
+  for (const auto& [grant_id, grant] : grants) {
+    for (const Stake& stake : grant.stakes) bytes += stake.place == place ? stake.pinned_bytes : 0;
+  }
+  return bytes;
+}
+
+Cache::Cache(const CacheOptions& options)
+    : tiers_{std::make_unique<Tier>(options.dram)},
+      holds_(dram(), options.hold_lifetime),
+      matcher_(dram()),
+      grant_lifetime_(options.grant_lifetime) {
+  dram().on_withdraw = [this](const Block& block, const Entry& entry) {
+    namespaces_.entry_removed(entry.key.space, entry.key.bytes);
+    for (uint32_t pools = serving_pools_; pools != 0; pools &= pools - 1) {
+      Tier& pool = *tiers_[std::countr_zero(pools)];
+      const BlockId copy = pool.index().find(block.group, block.hash);
+      if (copy != kNone) pool.evict(copy);
+    }
+  };
+}
+
+Attachment& Cache::attach(AttachmentId id) {
+  Attachment& client = attachments_[id];
+  client.id = id;
+  return client;
+}
+
+void Cache::detach(AttachmentId id) {
+  Attachment& client = attachments_.at(id);
+  for (auto& [grant_id, grant] : client.grants) grant.truncate(0);
+  holds_.drop_owned_by(id);
+  for (Namespace* space : client.spaces) namespaces_.close(*space);
+  attachments_.erase(id);
+}
+
+uint32_t Cache::open(Attachment& client, NamespaceSpec spec) {
+  if (client.spaces.size() == kMaxOpenNamespaces) throw ProtocolError("too many namespaces");
+  client.spaces.push_back(&namespaces_.open(std::move(spec)));
+  return client.spaces.size() - 1;
+}
+
+Namespace& Cache::space_of(const Attachment& client, const Request& request) {
+  if (request.space >= client.spaces.size()) throw ProtocolError("a namespace is not open");
+  return *client.spaces[request.space];
+}
+
+void Cache::count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount) {
+  client.traffic.*counter += amount;
+  traffic_.*counter += amount;
+}
+
+void Cache::record_match(Attachment& client, Namespace& space, const Request& request,
+                         size_t requested, uint32_t longest, Time now) {
+  if (!(request.flags & kUncounted)) {
+    count(client, &Traffic::lookups, 1);
+    count(client, &Traffic::requested_blocks, requested);
+    count(client, &Traffic::hit_blocks, longest);
+    space.hit_blocks += longest;
+  }
+  if (longest == 0) return;
+  holds_.add(matcher_.use(space), request.flags & kHoldUntilUsed ? client.id : kNone, now);
+}
+
+Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
+                   std::vector<Placement>& placements) {
+  const Namespace& space = space_of(client, request);
+  const Chain chain{space, request.group, request.shard, keys,
+                    request.flags & kHasParent ? &request.parent : nullptr};
+  const auto& groups = space.spec.groups;
+  if (request.group >= groups.size() || request.shard >= groups[0].shard_bytes.size() ||
+      chain.block_bytes() == 0) {
+    throw ProtocolError("the namespace has no such group or shard");
+  }
+  if (keys.empty() || keys.size() > kMaxGrantBlocks) throw ProtocolError("a bad number of keys");
+  if (request.home_pool >= kMaxPlaces) throw ProtocolError("no such pool");
+  if (client.grants.contains(request.id)) throw ProtocolError("a grant id is in use");
+  placements.clear();
+  if (client.grants.size() == kMaxGrants) return {Verdict::kBusy};
+
+  std::vector<Stake> reachable{{&dram(), kDram}};
+  for (uint32_t pools = request.readable_pools & serving_pools_; pools != 0; pools &= pools - 1) {
+    const Place place = std::countr_zero(pools);
+    const auto at = place == request.home_pool ? reachable.begin() + 1 : reachable.end();
+    reachable.insert(at, {tiers_[place].get(), place});
+  }
+  Grant grant{.storing = request.op == Op::kReserve,
+              .block_bytes = chain.block_bytes(),
+              .deadline = now + grant_lifetime_};
+  GrantBuilder builder(client, request, chain, std::move(reachable), grant);
+  Verdict verdict = grant.storing ? builder.reserve() : builder.acquire();
+  const uint32_t built = grant.count;
+  grant.describe(placements);
+  if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
+  if (grant.storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
+
+  const Reply reply{verdict, grant.count};
+  if (grant.count > 0) {
+    // Other shards may have yet to load, so no one shard's transfer uses a hold up.
+    if (groups[0].shard_bytes.size() == 1) holds_.transferred(client.id, grant.stakes[0].claims);
+    next_stale_grant_ = std::min(next_stale_grant_, grant.deadline);
+    client.grants.emplace(request.id, std::move(grant));
+  }
+  return reply;
+}
+
+uint32_t Cache::commit(Attachment& client, uint64_t grant_id) {
+  const auto found = client.grants.find(grant_id);
+  if (found == client.grants.end()) throw ProtocolError("no such grant");
+  Grant& grant = found->second;
+  if (!grant.storing) {
+    count(client, &Traffic::loaded_blocks, grant.count);
+    count(client, &Traffic::loaded_bytes, uint64_t{grant.count} * grant.block_bytes);
+  }
+  const uint32_t in_place = grant.stale() ? 0 : publish(client, grant);
+  release(client, grant_id);
+  return in_place;
+}
+
+uint32_t Cache::publish(Attachment& client, Grant& grant) {
+  // Where another writer came first, this one's bytes must not reach a pool either.
+  std::vector<bool> lost(grant.count);
+  for (const Stake& stake : grant.stakes) {
+    for (const Stake::Pin& pin : stake.pins) {
+      if (!pin.writing) {
+        stake.tier->count_load();
+      } else if (stake.place != kDram) {
+        const bool serving = serving_pools_ >> stake.place & 1;
+        if (serving && !lost[pin.position])
+          stake.tier->publish(stake.claims[pin.position], pin.entry);
+      } else if (dram().publish(stake.claims[pin.position], pin.entry)) {
+        namespaces_.entry_added(dram().entries()[pin.entry].key.space, grant.block_bytes);
+        count(client, &Traffic::stored_blocks, 1);
+        count(client, &Traffic::stored_bytes, grant.block_bytes);
+      } else {
+        lost[pin.position] = true;
+      }
+    }
+    stake.tier->policy().used(stake.claims);
+  }
+  return grant.count;
+}
+
+void Cache::release(Attachment& client, uint64_t grant_id) {
+  if (auto grant = client.grants.extract(grant_id)) grant.mapped().truncate(0);
+}
+
+Time Cache::expire(Time now) {
+  if (now >= next_stale_grant_) {
+    next_stale_grant_ = Time::max();
+    for (auto& [id, client] : attachments_) {
+      for (auto& [grant_id, grant] : client.grants) {
+        if (grant.deadline <= now) grant.go_stale();
+        next_stale_grant_ = std::min(next_stale_grant_, grant.deadline);
+      }
+    }
+  }
+  return std::min(next_stale_grant_, holds_.expire(now));
+}
+
+void Cache::add_pool(Place place, const TierOptions& options) {
+  if (place == kDram || place >= kMaxPlaces || tiers_[place]) {
+    throw std::invalid_argument("that place is taken or out of range");
+  }
+  tiers_[place] = std::make_unique<Tier>(options);
+  serving_pools_ |= 1u << place;
+}
+
+void Cache::disable_pool(Place place) {
+  Tier* pool = tier(place);
+  if (place == kDram || pool == nullptr) return;
+  serving_pools_ &= ~(1u << place);
+  for (BlockId block = 0; block < pool->index().id_limit(); ++block) pool->evict(block);
+}
+
+}  // namespace ucmd

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+
+#include "cache/grant.h"
+#include "cache/holds.h"
+#include "cache/matcher.h"
+
+namespace ucmd {
+
+struct Traffic {
+  uint64_t lookups = 0;
+  uint64_t requested_blocks = 0;
+  uint64_t hit_blocks = 0;
+  uint64_t loaded_blocks = 0;
+  uint64_t loaded_bytes = 0;
+  uint64_t stored_blocks = 0;
+  uint64_t stored_bytes = 0;
+  uint64_t declined_stores = 0;
+};
+
+// What one client process has in the cache.
+struct Attachment {
+  AttachmentId id = kNone;
+  std::vector<Namespace*> spaces;
+  std::map<uint64_t, Grant> grants;
+  Traffic traffic;
+
+  uint64_t pinned_bytes(Place place) const;
+};
+
+struct CacheOptions {
+  TierOptions dram;
+  Duration hold_lifetime;
+  Duration grant_lifetime;
+};
+
+// Everything the daemon knows of its contents, and the operations that clients ask for. One
+// thread uses it, and passes the time in.
+//
+// DRAM decides what is a hit. A GPU pool holds copies of DRAM's entries, and loses them with it.
+class Cache {
+ public:
+  explicit Cache(const CacheOptions& options);
+
+  Attachment& attach(AttachmentId id);
+  // Only for a client that can no longer touch its pages.
+  void detach(AttachmentId id);
+  uint32_t open(Attachment& client, NamespaceSpec spec);
+
+  // Calls `answer(reply, usable lengths)` as soon as it is known, and does the book-keeping after.
+  template <typename Answer>
+  void match(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
+             Answer answer) {
+    Namespace& space = space_of(client, request);
+    const uint32_t longest = matcher_.run(space, keys);
+    answer(Reply{.count = longest, .id = longest > 0 ? holds_.next_id() : 0}, matcher_.usable());
+    record_match(client, space, request, keys.size(), longest, now);
+  }
+  // Serves a kAcquire or a kReserve.
+  Reply grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
+              std::vector<Placement>& placements);
+  // Returns how many of the grant's leading blocks are in place.
+  uint32_t commit(Attachment& client, uint64_t grant_id);
+  void release(Attachment& client, uint64_t grant_id);
+  // Ends holds and makes grants stale as they fall due. Returns when to call again.
+  Time expire(Time now);
+
+  void add_pool(Place place, const TierOptions& options);
+  // No grant names the pool from now on.
+  void disable_pool(Place place);
+
+  Holds& holds() { return holds_; }
+  Tier* tier(Place place) { return place < kMaxPlaces ? tiers_[place].get() : nullptr; }
+  const Namespaces& namespaces() const { return namespaces_; }
+  const std::map<AttachmentId, Attachment>& attachments() const { return attachments_; }
+  const Traffic& traffic() const { return traffic_; }
+
+ private:
+  Tier& dram() { return *tiers_[kDram]; }
+  static Namespace& space_of(const Attachment& client, const Request& request);
+  void count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount);
+  void record_match(Attachment& client, Namespace& space, const Request& request, size_t requested,
+                    uint32_t longest, Time now);
+  uint32_t publish(Attachment& client, Grant& grant);
+
+  std::array<std::unique_ptr<Tier>, kMaxPlaces> tiers_;
+  uint32_t serving_pools_ = 0;  // A bit for each place.
+  Namespaces namespaces_;
+  Holds holds_;
+  Matcher matcher_;
+  Duration grant_lifetime_;
+  Time next_stale_grant_ = Time::max();
+  std::map<AttachmentId, Attachment> attachments_;
+  Traffic traffic_;
+};
+
+}  // namespace ucmd

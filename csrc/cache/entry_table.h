@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <span>
+
+#include "cache/block_index.h"
+#include "cache/page_allocator.h"
+
+namespace ucmd {
+
+enum class EntryState : uint32_t {
+  kFree = 0,
+  kUnlisted = 1,   // Owns pages, but is no hit: not yet committed, or evicted while being read.
+  kPublished = 2,  // Its pages hold the bytes of its key.
+  kOverflow = 3,   // Lists further extents of another entry.
+};
+
+struct EntryKey {
+  Hash space;
+  Hash block;
+  Hash parent;  // Zero if unknown.
+  uint16_t group;
+  uint16_t shard;
+  uint32_t bytes;
+};
+
+// A record of the table. This is a stored format: see docs/architecture.md.
+struct Entry {
+  static constexpr size_t kOverflowExtents = sizeof(EntryKey) / sizeof(Extent);
+
+  std::atomic<EntryState> state;
+  EntryId overflow;  // The next record with extents of this entry.
+  Extent extent;
+  union {
+    EntryKey key;
+    std::array<Extent, kOverflowExtents> more_extents;
+  };
+  // These two mean something only to the running daemon.
+  EntryId next;   // The block's next shard, or the next free record.
+  uint32_t pins;  // Grants that have been told its pages.
+};
+static_assert(sizeof(Entry) == 80);
+
+// Records which key owns which pages, in a segment that only the daemon maps.
+//
+// An entry's state is written last when it is published and first when it is withdrawn, so the
+// published records are true at any instant, even if the daemon is killed.
+class EntryTable {
+ public:
+  static constexpr size_t kHeaderBytes = 4096;  // Written by the arena's creator.
+  static size_t segment_bytes(uint32_t pages) { return kHeaderBytes + pages * sizeof(Entry); }
+
+  EntryTable(int descriptor, uint32_t pages);
+
+  Entry& operator[](EntryId id) { return records_[id]; }
+  const Entry& operator[](EntryId id) const { return records_[id]; }
+
+  // Adds an unlisted entry, or returns kNone if the segment cannot grow.
+  EntryId add(const EntryKey& key, std::span<const Extent> extents);
+  void remove(EntryId id);
+
+  template <typename Visit>
+  void for_each_extent(EntryId id, Visit visit) const {
+    visit(records_[id].extent);
+    for (id = records_[id].overflow; id != kNone; id = records_[id].overflow) {
+      for (const Extent& extent : records_[id].more_extents) {
+        if (extent.count > 0) visit(extent);
+      }
+    }
+  }
+
+ private:
+  bool ensure_room(size_t records);
+  EntryId take_record(EntryState state);
+
+  Descriptor descriptor_;
+  Mapping mapping_;
+  Entry* records_;
+  size_t allocated_bytes_ = 0;
+  EntryId never_used_ = 0;
+  EntryId first_free_ = kNone;
+  size_t in_use_ = 0;
+};
+
+}  // namespace ucmd

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "cache/namespaces.h"
+#include "cache/tier.h"
+#include "common/waiting.h"
+
+namespace ucmd {
+
+// The keys of one request, in one group and shard of a namespace.
+struct Chain {
+  const Namespace& space;
+  uint16_t group;
+  uint16_t shard;
+  std::span<const Hash> keys;
+  const Hash* parent;  // The key before keys[0], or null.
+
+  GroupId group_id() const { return space.first_group + group; }
+  uint32_t block_bytes() const { return space.spec.groups[group].shard_bytes[shard]; }
+  // A windowed group has no parent links: a window is useful without the blocks before it.
+  bool linked() const { return space.spec.groups[group].window == 0; }
+};
+
+// What one grant has in one tier: a claim on each of a chain's leading blocks, and a pin on each
+// entry whose pages the client was told.
+struct Stake {
+  struct Pin {
+    uint32_t position;
+    EntryId entry;
+    bool writing;
+  };
+
+  Tier* tier;
+  Place place;
+  std::vector<BlockId> claims{};  // By position. Empty once the grant has gone stale.
+  std::vector<Pin> pins{};
+  uint64_t pinned_bytes = 0;
+
+  // Claims the block at the next position, adding it to the index and the tree if need be.
+  BlockId claim_next(const Chain& chain, BlockId found);
+  void pin_for_reading(uint32_t position, EntryId entry);
+  // Reserves pages for the blocks at these positions, in order, and returns how many got them.
+  size_t reserve(const Chain& chain, std::span<const uint32_t> positions);
+  // Gives up all from this position on.
+  void truncate(uint32_t position);
+  void drop_claims() { drop_claims_from(0); }
+
+ private:
+  void drop_claims_from(size_t position);
+};
+
+// Permission to copy one batch of blocks. It ends when its client commits it, releases it or
+// detaches. A grant that outlives its deadline goes *stale*: it keeps its pins, since the client
+// may yet copy, but it loses its claims and with them the right to publish.
+struct Grant {
+  bool storing = false;
+  uint32_t count = 0;
+  uint32_t block_bytes = 0;
+  Time deadline;
+  std::vector<Stake> stakes{};  // DRAM's comes first.
+
+  bool stale() const { return deadline == Time::max(); }
+  void go_stale();
+  void truncate(uint32_t position);
+  // Lists where each block is, cutting the grant short if that would not fit in a reply.
+  void describe(std::vector<Placement>& placements);
+};
+
+}  // namespace ucmd

@@ -1,0 +1,107 @@
+#include "cache/grant_builder.h"
+
+#include <algorithm>
+
+namespace ucmd {
+namespace {
+
+// One grant takes at most the first of these fractions of a tier, and one client the second.
+constexpr uint64_t kGrantShare = 16;
+constexpr uint64_t kClientShare = 4;
+
+size_t allowed_blocks(const Attachment& client, const Stake& stake, uint32_t block_bytes,
+                      uint64_t max_bytes) {
+  const uint64_t capacity = stake.tier->capacity_bytes();
+  const uint64_t padded = stake.tier->padded(block_bytes);
+  const uint64_t pinned = client.pinned_bytes(stake.place);
+  const uint64_t share = std::max(capacity / kClientShare, padded);
+  const uint64_t per_grant = std::max(std::min(capacity / kGrantShare, max_bytes), padded);
+  return std::min(per_grant, share - std::min(share, pinned)) / padded;
+}
+
+}  // namespace
+
+GrantBuilder::GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
+                           std::vector<Stake> tiers, Grant& grant)
+    : chain_(chain),
+      grant_(grant),
+      has_home_pool_(tiers.size() > 1 && tiers[1].place == request.home_pool) {
+  grant.stakes = std::move(tiers);
+  for (const Stake& stake : grant.stakes) {
+    const uint64_t max_bytes = stake.place == kDram ? request.max_dram_bytes : UINT64_MAX;
+    Allowance& allowance = allowances_.emplace_back(
+        Allowance{allowed_blocks(client, stake, chain.block_bytes(), max_bytes),
+                  std::vector<BlockId>(chain.keys.size())});
+    stake.tier->index().find_many(chain.group_id(), chain.keys, allowance.found);
+  }
+}
+
+Verdict GrantBuilder::acquire() {
+  std::vector<Stake>& stakes = grant_.stakes;
+  auto entry_in = [&](size_t source, uint32_t position) {
+    return stakes[source].tier->entry_of(allowances_[source].found[position], chain_.shard);
+  };
+  Verdict verdict = Verdict::kMore;
+  std::vector<uint32_t> not_at_home;
+  uint32_t position = 0;
+  for (; position < chain_.keys.size(); ++position) {
+    if (entry_in(0, position) == kNone) {
+      verdict = Verdict::kEnd;
+      break;
+    }
+    size_t source = 1;
+    while (source < stakes.size() && entry_in(source, position) == kNone) ++source;
+    // A pool with no allowance left ends the grant, since the next one reads it faster than DRAM.
+    if (source == stakes.size() || (position == 0 && allowances_[source].blocks == 0)) source = 0;
+    if (allowances_[source].blocks == 0) {
+      if (position == 0) verdict = Verdict::kBusy;
+      break;
+    }
+    --allowances_[source].blocks;
+    stakes[source].pin_for_reading(position, entry_in(source, position));
+    stakes[0].claim_next(chain_, allowances_[0].found[position]);
+    if (has_home_pool_ && entry_in(1, position) == kNone) not_at_home.push_back(position);
+  }
+  grant_.count = position;
+  if (has_home_pool_) fill_home_pool(std::move(not_at_home));
+  return verdict;
+}
+
+Verdict GrantBuilder::reserve() {
+  Stake& dram = grant_.stakes[0];
+  Verdict verdict = Verdict::kMore;
+  std::vector<uint32_t> missing;
+  uint32_t position = 0;
+  for (; position < chain_.keys.size(); ++position) {
+    const BlockId found = allowances_[0].found[position];
+    if (dram.tier->entry_of(found, chain_.shard) == kNone) {
+      if (missing.size() == allowances_[0].blocks) {
+        if (position == 0) verdict = Verdict::kBusy;
+        break;
+      }
+      missing.push_back(position);
+    }
+    dram.claim_next(chain_, found);
+  }
+  grant_.count = position;
+  if (const size_t reserved = dram.reserve(chain_, missing); reserved < missing.size()) {
+    grant_.truncate(missing[reserved]);
+    missing.resize(reserved);
+    verdict = Verdict::kEnd;
+  }
+  if (has_home_pool_) fill_home_pool(std::move(missing));
+  return verdict;
+}
+
+// The pool takes as many of the blocks as it has room for; the transfer does not depend on it.
+void GrantBuilder::fill_home_pool(std::vector<uint32_t> positions) {
+  Stake& home = grant_.stakes[1];
+  for (uint32_t position = 0; position < grant_.count; ++position) {
+    // A store has evicted from DRAM, and so from the pool, since the pool was searched.
+    home.claim_next(chain_, grant_.storing ? kNone : allowances_[1].found[position]);
+  }
+  positions.resize(std::min(positions.size(), allowances_[1].blocks));
+  home.reserve(chain_, positions);
+}
+
+}  // namespace ucmd

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "cache/cache.h"
+
+namespace ucmd {
+
+// Decides how many of a chain's blocks go into one grant, and which tier each is copied to or
+// from. Grants are kept small enough that a stopped client starves nobody.
+class GrantBuilder {
+ public:
+  // `tiers` are those that the client can reach: DRAM, then the pools in order of preference.
+  GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
+               std::vector<Stake> tiers, Grant& grant);
+
+  Verdict acquire();
+  Verdict reserve();
+
+ private:
+  // What the grant may still take of one tier, in blocks.
+  struct Allowance {
+    size_t blocks;
+    std::vector<BlockId> found;
+  };
+
+  void fill_home_pool(std::vector<uint32_t> positions);
+
+  const Chain& chain_;
+  Grant& grant_;
+  bool has_home_pool_;
+  std::vector<Allowance> allowances_;  // One per stake.
+};
+
+}  // namespace ucmd

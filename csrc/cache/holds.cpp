@@ -1,0 +1,91 @@
+#include "cache/holds.h"
+
+#include <algorithm>
+#include <random>
+
+namespace ucmd {
+namespace {
+
+// Past either bound the oldest hold ends early, so a flood of lookups costs bounded memory.
+constexpr size_t kMaxHolds = 1 << 15;
+constexpr size_t kMaxClaims = 1 << 22;
+
+// Ids start at random, so that one from an earlier daemon names nothing. They fit an int64.
+uint64_t random_first_id() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>(1, uint64_t{1} << 62)(source);
+}
+
+}  // namespace
+
+Holds::Holds(Tier& tier, Duration lifetime)
+    : tier_(tier), lifetime_(lifetime), next_id_(random_first_id()) {}
+
+void Holds::add(std::span<const BlockId> blocks, AttachmentId owner, Time now) {
+  const uint64_t id = next_id_++;
+  const std::pair owner_key(owner, blocks.back());
+  for (auto [same, last] = by_owner_and_last_block_.equal_range(owner_key); same != last; ++same) {
+    if (std::ranges::equal(same->second->blocks, blocks)) {
+      ++same->second->lookups;
+      return extend(same->second, now);
+    }
+  }
+  for (const BlockId block : blocks) tier_.claim(block);
+  claims_ += blocks.size();
+  const Position hold = holds_.insert(
+      holds_.end(), Hold{id, now + lifetime_, owner, 1, {blocks.begin(), blocks.end()}});
+  by_id_.emplace(id, hold);
+  if (owner != kNone) by_owner_and_last_block_.emplace(owner_key, hold);
+  while (holds_.size() > 1 && (holds_.size() > kMaxHolds || claims_ > kMaxClaims)) {
+    end(holds_.begin());
+  }
+}
+
+bool Holds::renew(uint64_t id, Time now) {
+  const auto found = by_id_.find(id);
+  if (found != by_id_.end()) extend(found->second, now);
+  return found != by_id_.end();
+}
+
+void Holds::drop(uint64_t id) {
+  if (const auto found = by_id_.find(id); found != by_id_.end()) end(found->second);
+}
+
+void Holds::transferred(AttachmentId owner, std::span<const BlockId> blocks) {
+  for (const BlockId block : blocks) {
+    if (by_owner_and_last_block_.empty()) return;
+    const auto found = by_owner_and_last_block_.find({owner, block});
+    if (found != by_owner_and_last_block_.end() && --found->second->lookups == 0) {
+      end(found->second);
+    }
+  }
+}
+
+void Holds::drop_owned_by(AttachmentId owner) {
+  auto next = by_owner_and_last_block_.lower_bound({owner, 0});
+  while (next != by_owner_and_last_block_.end() && next->first.first == owner) end(next++->second);
+}
+
+Time Holds::expire(Time now) {
+  while (!holds_.empty() && holds_.front().deadline <= now) end(holds_.begin());
+  return holds_.empty() ? Time::max() : holds_.front().deadline;
+}
+
+void Holds::extend(Position hold, Time now) {
+  hold->deadline = now + lifetime_;
+  holds_.splice(holds_.end(), holds_, hold);
+}
+
+void Holds::end(Position hold) {
+  if (hold->owner != kNone) {
+    auto listed = by_owner_and_last_block_.lower_bound({hold->owner, hold->blocks.back()});
+    while (listed->second != hold) ++listed;
+    by_owner_and_last_block_.erase(listed);
+  }
+  for (const BlockId block : hold->blocks) tier_.unclaim(block);
+  claims_ -= hold->blocks.size();
+  by_id_.erase(hold->id);
+  holds_.erase(hold);
+}
+
+}  // namespace ucmd

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "cache/namespaces.h"
+#include "cache/tier.h"
+
+namespace ucmd {
+
+// Applies the window rule: a prefix length is usable when, for every group and shard, the window
+// that ends there is present. Results last until the next `run`.
+class Matcher {
+ public:
+  explicit Matcher(Tier& tier) : tier_(tier) {}
+
+  // Returns the longest usable length.
+  uint32_t run(const Namespace& space, std::span<const Hash> keys);
+  // Bit n - 1 says that length n is usable. Empty if every length up to the longest is.
+  std::span<const uint8_t> usable() const { return usable_; }
+  // Tells the policy of the hit, and returns the blocks that the usable lengths need. This is
+  // apart from `run` so that the client need not wait for it.
+  std::span<const BlockId> use(const Namespace& space);
+
+ private:
+  bool is_usable(size_t length) const { return usable_[(length - 1) / 8] >> (length - 1) % 8 & 1; }
+  size_t find_leading(const Namespace& space, size_t group, std::span<const Hash> keys);
+  void strike_broken_windows(const Namespace& space, size_t group, std::span<const Hash> keys);
+
+  Tier& tier_;
+  uint32_t longest_ = 0;
+  std::vector<std::vector<BlockId>> found_;  // Per group and key.
+  std::vector<uint8_t> usable_;
+  std::vector<BlockId> needed_;
+};
+
+}  // namespace ucmd

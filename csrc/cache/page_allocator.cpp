@@ -1,0 +1,51 @@
+#include "cache/page_allocator.h"
+
+#include <algorithm>
+#include <cassert>
+
+namespace ucmd {
+
+PageAllocator::PageAllocator(uint32_t pages) : total_(pages) {
+  if (pages > 0) give_back({0, pages});
+}
+
+Extent PageAllocator::take(uint32_t wanted) {
+  assert(wanted > 0 && free_ > 0);
+  auto fit = by_size_.lower_bound({wanted, 0});
+  if (fit == by_size_.end()) --fit;
+  const auto [count, end] = *fit;
+  const Extent taken{end - count, std::min(wanted, count)};
+  resize(by_end_.find(end), count - taken.count);
+  free_ -= taken.count;
+  return taken;
+}
+
+void PageAllocator::give_back(Extent extent) {
+  const uint32_t end = extent.first + extent.count;
+  uint32_t count = extent.count;
+  free_ += count;
+  auto after = by_end_.lower_bound(extent.first);
+  if (after != by_end_.end() && after->first == extent.first) {
+    count += after->second;
+    resize(after++, 0);
+  }
+  assert(after == by_end_.end() || after->first - after->second >= end);
+  if (after != by_end_.end() && after->first - after->second == end) {
+    resize(after, after->second + count);
+  } else {
+    by_end_.emplace_hint(after, end, count);
+    by_size_.emplace(count, end);
+  }
+}
+
+void PageAllocator::resize(Holes::iterator hole, uint32_t count) {
+  auto node = by_size_.extract({hole->second, hole->first});
+  if (count == 0) {
+    by_end_.erase(hole);
+    return;
+  }
+  hole->second = node.value().first = count;
+  by_size_.insert(std::move(node));
+}
+
+}  // namespace ucmd

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
+
+namespace ucmd {
+
+// Adjacent pages.
+struct Extent {
+  uint32_t first = 0;
+  uint32_t count = 0;
+  bool operator==(const Extent&) const = default;
+};
+
+// Hands out fixed-size pages. An entry may take several extents, so every free page is usable
+// and nothing is ever compacted.
+class PageAllocator {
+ public:
+  explicit PageAllocator(uint32_t pages);
+
+  uint32_t total_pages() const { return total_; }
+  uint32_t free_pages() const { return free_; }
+
+  // Takes `wanted` pages from the smallest hole that has them, or else the whole of the largest
+  // hole. At least one page must be free.
+  Extent take(uint32_t wanted);
+  void give_back(Extent extent);
+
+ private:
+  using Holes = std::map<uint32_t, uint32_t>;  // End page to count: taking keeps the end.
+
+  void resize(Holes::iterator hole, uint32_t count);
+
+  uint32_t total_;
+  uint32_t free_ = 0;
+  Holes by_end_;
+  std::set<std::pair<uint32_t, uint32_t>> by_size_;  // (count, end page)
+};
+
+}  // namespace ucmd

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cache/entry_table.h"
+#include "policy/policy.h"
+
+namespace ucmd {
+
+struct TierOptions {
+  int table_descriptor;
+  uint32_t pages;
+  uint32_t page_bytes;
+  std::string policy;
+};
+
+struct TierStats {
+  uint64_t capacity_bytes = 0;
+  uint64_t used_bytes = 0;     // Pages that are not free.
+  uint64_t payload_bytes = 0;  // What published entries hold, without padding.
+  uint64_t held_bytes = 0;     // Pages that clients have reserved or pinned.
+  uint64_t blocks = 0;
+  uint64_t evicted_blocks = 0;
+  uint64_t loaded_blocks = 0;
+};
+
+// One pool of pages, in DRAM or on a GPU, with its index and its eviction policy.
+//
+// A *claim* keeps a block from eviction, and may be taken away. A *pin* keeps an entry's pages
+// from reuse, even past eviction, and only its owner gives it up.
+//
+// An entry is created pinned and unlisted. It is published, then pinned and unpinned by readers,
+// until its block is evicted. Its pages are freed once it is both unlisted and unpinned.
+class Tier {
+ public:
+  explicit Tier(const TierOptions& options);
+  Tier(const Tier&) = delete;
+
+  // Told of each published entry as it is withdrawn.
+  std::function<void(const Block&, const Entry&)> on_withdraw;
+
+  BlockIndex& index() { return index_; }
+  const EntryTable& entries() const { return entries_; }
+  Policy& policy() { return *policy_; }
+  uint32_t page_bytes() const { return page_bytes_; }
+  uint32_t pages_for(uint64_t bytes) const { return divide_up(bytes, page_bytes_); }
+  uint64_t padded(uint64_t bytes) const { return round_up(bytes, page_bytes_); }
+  uint64_t capacity_bytes() const { return uint64_t{pages_.total_pages()} * page_bytes_; }
+  TierStats stats() const;
+
+  void claim(BlockId block) { ++index_[block].claims; }
+  void unclaim(BlockId block) {
+    if (--index_[block].claims == 0 && index_[block].children == 0) settle(block);
+  }
+
+  // The published entry of a shard, or kNone.
+  EntryId entry_of(BlockId block, uint16_t shard) const;
+  // Evicts until that many pages are free, or nothing more can go.
+  void make_room(uint64_t pages);
+  // Creates an entry in free pages, or returns kNone if there are too few.
+  EntryId create(const EntryKey& key);
+  // Returns false, and changes nothing, if the block already has that shard.
+  bool publish(BlockId block, EntryId entry);
+  void pin(EntryId entry);
+  void unpin(EntryId entry);
+  // Withdraws every shard of a block, claimed or not.
+  void evict(BlockId block);
+  void count_load() { ++stats_.loaded_blocks; }
+
+ private:
+  void settle(BlockId block);
+  void destroy(EntryId entry);
+
+  uint32_t page_bytes_;
+  BlockIndex index_;
+  PageAllocator pages_;
+  EntryTable entries_;
+  std::unique_ptr<Policy> policy_;
+  TierStats stats_;
+  std::vector<Extent> extents_;  // Scratch.
+};
+
+}  // namespace ucmd

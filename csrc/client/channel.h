@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "common/memory.h"
+#include "common/waiting.h"
+#include "ipc/protocol.h"
+
+namespace ucmd {
+
+// Why a call gave less than the cache may hold.
+enum class Fault : uint8_t { kNone, kDetached, kTimeout, kCopy };
+
+struct Unanswered {
+  Fault fault;
+  bool sent = false;  // The daemon may yet act on the request.
+};
+
+// Called, perhaps more than once, before a thread goes to sleep. Python keeps the GIL until then,
+// because getting it back from a busy thread takes far longer than a lookup.
+using BeforeSleep = std::function<void()>;
+
+// The client's end of an attachment's rings. Any thread may use it, and no call outlasts the
+// timeout by more than its wait for another thread's call.
+//
+// After a timeout the channel is *stalled*: calls fail at once until the late reply arrives.
+class Channel {
+ public:
+  struct Answer {
+    Reply reply;
+    std::vector<std::byte> body;
+  };
+
+  Channel(int rings_descriptor, int doorbell_descriptor, Duration timeout);
+
+  Duration timeout() const { return timeout_; }
+  bool hung_up() const { return shared_.hung_up.load() != 0; }
+  void hang_up();
+
+  // Holds the channel for a series of calls.
+  std::unique_lock<std::mutex> lock(const BeforeSleep& before_sleep);
+  // These two need the lock. `call` throws Unanswered.
+  Answer call(const Request& request, std::span<const std::byte> body,
+              const BeforeSleep& before_sleep);
+  void post(const Request& request);
+
+ private:
+  bool push(const Request& request, std::span<const std::byte> body, size_t spare);
+  void await_reply(const BeforeSleep& before_sleep);
+
+  Mapping mapping_;
+  SharedRings& shared_;
+  Descriptor doorbell_;
+  Duration timeout_;
+  std::mutex mutex_;
+  RingWriter requests_;
+  RingReader replies_;
+  bool reply_due_ = false;
+  std::vector<std::byte> message_;
+};
+
+}  // namespace ucmd

@@ -1,0 +1,35 @@
+#include "client/layout.h"
+
+#include <stdexcept>
+
+#include "ipc/protocol.h"
+
+namespace ucmd {
+
+Layout::Layout(std::vector<Run> runs, uint32_t blocks) : runs_(std::move(runs)), blocks_(blocks) {
+  if (runs_.empty() || runs_.size() > kMaxRuns) throw std::invalid_argument("bad number of runs");
+  uniform_run_bytes_ = runs_.front().bytes;
+  uint64_t offset = 0;
+  uint64_t bits = 16;
+  for (Run& run : runs_) {
+    run.offset = offset;
+    offset += run.bytes;
+    if (run.bytes == 0 || offset > kMaxBlockBytes) throw std::invalid_argument("bad run length");
+    if (run.bytes != uniform_run_bytes_) uniform_run_bytes_ = 0;
+    bits |= run.address | run.block_stride | run.bytes;
+  }
+  alignment_ = bits & -bits;
+}
+
+void cut_into_tiles(std::span<const Segment> segments, uint32_t tile_bytes,
+                    std::vector<Segment>& tiles) {
+  tiles.clear();
+  for (const Segment& segment : segments) {
+    for (uint32_t done = 0; done < segment.bytes; done += tile_bytes) {
+      tiles.push_back({segment.address + done, segment.block_id, segment.offset + done,
+                       std::min(tile_bytes, segment.bytes - done)});
+    }
+  }
+}
+
+}  // namespace ucmd

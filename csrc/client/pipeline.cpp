@@ -1,0 +1,144 @@
+#include "client/pipeline.h"
+
+#include <thread>
+
+namespace ucmd {
+
+Pipeline::Pipeline(const Transfer::Order& order, const Transfer& transfer, const Routes& routes,
+                   Copier& copier, Transfer::Result& result)
+    : order_(order),
+      transfer_(transfer),
+      copier_(copier),
+      result_(result),
+      session_(*order.session),
+      request_{.op = order.storing ? Op::kReserve : Op::kAcquire,
+               .shard = order.binding->shard,
+               .max_dram_bytes = copier.batch_bytes(),
+               .transfer_keys = static_cast<uint32_t>(order.keys.size()),
+               .decoded_keys = order.decoded,
+               .task = order.task} {
+  places_[kDram] = {reinterpret_cast<Address>(routes.arena->data()), routes.arena->size()};
+  for (const PoolView& pool : routes.pools) {
+    if (pool.device != copier.device()) continue;
+    places_.at(pool.place) = {pool.address, pool.bytes};
+    request_.readable_pools |= 1u << pool.place;
+    if (pool.home) request_.home_pool = pool.place;
+  }
+  batch_.storing = order.storing;
+  batch_.gate = order.gate;
+  batch_.page_bytes = session_.page_bytes();
+  batch_.arena = places_[kDram].first;
+}
+
+template <typename Step>
+bool Pipeline::attempt(Step step) {
+  try {
+    step();
+    return true;
+  } catch (const Unanswered& unanswered) {
+    if (result_.fault == Fault::kNone) result_.fault = unanswered.fault;
+  } catch (const std::exception& error) {
+    result_.fault = Fault::kCopy;
+    result_.detail = error.what();
+  }
+  return false;
+}
+
+size_t Pipeline::copy(uint16_t group, size_t begin, size_t end) {
+  next_ = in_place_ = begin;
+  bool more = true;
+  Time last_progress = Clock::now();
+  while (true) {
+    more = more && next_ < end && !transfer_.cancelled() && result_.fault == Fault::kNone;
+    if (more && flights_.size() < copier_.slots()) {
+      Verdict verdict = Verdict::kEnd;
+      attempt([&] { verdict = launch(group, end); });
+      more = verdict != Verdict::kEnd;
+      if (verdict != Verdict::kBusy) continue;
+    }
+    if (!flights_.empty()) {
+      more = land() && more;
+      last_progress = Clock::now();
+    } else if (!more) {
+      return in_place_;
+    } else if (Clock::now() - last_progress > session_.timeout()) {
+      result_.fault = Fault::kTimeout;
+    } else {
+      // This client's other transfers have its whole share of the arena.
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+}
+
+Verdict Pipeline::launch(uint16_t group, size_t end) {
+  const Layout& layout = *order_.binding->layouts[group];
+  size_t wanted = std::min(end - next_, kMaxGrantBlocks);
+  if (order_.storing || request_.readable_pools == 0) {
+    wanted = std::clamp<size_t>(request_.max_dram_bytes / layout.block_bytes(), 1, wanted);
+  }
+  const std::optional<Hash> parent = next_ > 0 ? order_.keys[next_ - 1] : order_.parent;
+  request_.group = group;
+  request_.first_position = next_;
+  request_.flags = parent ? kHasParent : 0;
+  request_.parent = parent.value_or(Hash{});
+  const auto [reply, body] = session_.grant(*order_.binding->space, request_,
+                                            std::span(order_.keys).subspan(next_, wanted));
+  if (reply.count == 0) return reply.verdict;
+
+  const Flight flight{request_.id, launched_++ % copier_.slots(), next_, reply.count};
+  try {
+    if (reply.count > wanted) throw ProtocolError("the daemon granted too many blocks");
+    plan(group, reply.count, array_of<Placement>(body));
+    copier_.start(flight.slot, batch_);
+  } catch (...) {
+    session_.end_grant(Op::kRelease, flight.grant);
+    throw;
+  }
+  flights_.push_back(flight);
+  next_ += flight.count;
+  return reply.verdict;
+}
+
+void Pipeline::plan(uint16_t group, size_t count, std::span<const Placement> placements) {
+  batch_.group = group;
+  batch_.layout = order_.binding->layouts[group].get();
+  batch_.registered_bytes = session_.registered_bytes.load();
+  batch_.dram.clear();
+  batch_.pool_reads.clear();
+  batch_.pool_writes.clear();
+  const uint32_t block_bytes = batch_.layout->block_bytes();
+  uint32_t offset = 0;
+  for (const Placement& each : placements) {
+    const auto [start, size] = places_.at(each.place);
+    const uint64_t first_byte = uint64_t{each.first_page} * batch_.page_bytes;
+    const uint64_t extent_bytes = uint64_t{each.pages} * batch_.page_bytes;
+    if (each.position >= count || first_byte + extent_bytes > size) {
+      throw ProtocolError("the daemon granted pages that are out of range");
+    }
+    const uint32_t bytes = std::min<uint64_t>(extent_bytes, block_bytes - offset);
+    auto& list = each.place == kDram ? batch_.dram
+                 : each.writing      ? batch_.pool_writes
+                                     : batch_.pool_reads;
+    list.push_back(
+        {start + first_byte, order_.block_ids[group][next_ + each.position], offset, bytes});
+    offset = offset + bytes < block_bytes ? offset + bytes : 0;
+  }
+}
+
+bool Pipeline::land() {
+  const Flight flight = flights_.front();
+  flights_.pop_front();
+  // Blocks behind a gap would not be leading blocks.
+  if (!attempt([&] { copier_.finish(flight.slot); }) || flight.begin != in_place_) {
+    session_.end_grant(Op::kRelease, flight.grant);
+  } else if (order_.storing) {
+    attempt([&] { in_place_ += session_.commit(flight.grant); });
+  } else {
+    // The pages were pinned throughout, so the bytes are right whatever became of the daemon.
+    session_.end_grant(Op::kCommit, flight.grant);
+    in_place_ += flight.count;
+  }
+  return in_place_ == flight.begin + flight.count;
+}
+
+}  // namespace ucmd

@@ -1,0 +1,98 @@
+#include "client/session.h"
+
+#include <thread>
+
+namespace ucmd {
+
+Session::Session(std::shared_ptr<Mapping> arena, uint32_t page_bytes, int rings_descriptor,
+                 int doorbell_descriptor, Duration timeout)
+    : page_bytes_(page_bytes),
+      channel_(rings_descriptor, doorbell_descriptor, timeout),
+      routes_(std::make_shared<Routes>(Routes{std::move(arena), {}})) {}
+
+uint32_t Session::id_of(const NamespaceSpec& space, const BeforeSleep& before_sleep) {
+  if (const auto open = open_spaces_.find(space.digest); open != open_spaces_.end()) {
+    return open->second;
+  }
+  const uint32_t id = channel_.call({.op = Op::kOpen}, space.pack(), before_sleep).reply.id;
+  return open_spaces_[space.digest] = id;
+}
+
+MatchResult Session::match(const NamespaceSpec& space, std::span<const Hash> keys, uint16_t flags,
+                           const BeforeSleep& before_sleep) {
+  const auto lock = channel_.lock(before_sleep);
+  Request request{.op = Op::kKeys, .space = id_of(space, before_sleep)};
+  request.flags = flags | kFirstKeys;
+  for (; keys.size() > kMaxMessageKeys; keys = keys.subspan(kMaxMessageKeys)) {
+    channel_.call(request, std::as_bytes(keys.first(kMaxMessageKeys)), before_sleep);
+    request.flags = flags;
+  }
+  request.op = Op::kMatch;
+  auto [reply, usable] = channel_.call(request, std::as_bytes(keys), before_sleep);
+  return {reply.count, reply.id, std::move(usable)};
+}
+
+bool Session::renew(uint64_t hold) {
+  const auto lock = channel_.lock({});
+  return channel_.call({.op = Op::kRenew, .id = hold}, {}, {}).reply.count > 0;
+}
+
+void Session::drop_hold(uint64_t hold) {
+  const auto lock = channel_.lock({});
+  channel_.post({.op = Op::kDropHold, .id = hold});
+}
+
+Channel::Answer Session::grant(const NamespaceSpec& space, Request& request,
+                               std::span<const Hash> keys) {
+  const auto lock = channel_.lock({});
+  request.space = id_of(space, {});
+  request.id = next_grant_++;
+  try {
+    return channel_.call(request, std::as_bytes(keys), {});
+  } catch (const Unanswered& unanswered) {
+    // The ring keeps its order, so a daemon that wakes grants the pages and takes them back.
+    if (unanswered.sent) channel_.post({.op = Op::kRelease, .id = request.id});
+    throw;
+  }
+}
+
+uint32_t Session::commit(uint64_t grant) {
+  const auto lock = channel_.lock({});
+  try {
+    return channel_.call({.op = Op::kCommit, .id = grant}, {}, {}).reply.count;
+  } catch (const Unanswered& unanswered) {
+    if (!unanswered.sent) channel_.post({.op = Op::kRelease, .id = grant});
+    throw;
+  }
+}
+
+void Session::end_grant(Op op, uint64_t grant) {
+  const auto lock = channel_.lock({});
+  channel_.post({.op = op, .id = grant, .flags = kNoReply});
+}
+
+std::shared_ptr<const Routes> Session::routes() const {
+  const std::lock_guard lock(routes_mutex_);
+  return routes_;
+}
+
+void Session::set_pools(std::vector<PoolView> pools) {
+  const std::lock_guard lock(replacing_);
+  if (routes_) replace_routes(std::make_shared<Routes>(Routes{routes_->arena, std::move(pools)}));
+}
+
+void Session::close() {
+  channel_.hang_up();
+  const std::lock_guard lock(replacing_);
+  replace_routes(nullptr);
+}
+
+void Session::replace_routes(std::shared_ptr<const Routes> routes) {
+  {
+    const std::lock_guard lock(routes_mutex_);
+    routes_.swap(routes);
+  }
+  while (routes.use_count() > 1) std::this_thread::sleep_for(std::chrono::microseconds(200));
+}
+
+}  // namespace ucmd

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "client/channel.h"
+
+namespace ucmd {
+
+// A GPU pool as one of this process's devices sees it.
+struct PoolView {
+  Place place;
+  int device;
+  bool home;
+  uint64_t address;
+  uint64_t bytes;
+};
+
+// The memory that transfers may touch. A transfer keeps the routes that it began with.
+struct Routes {
+  std::shared_ptr<Mapping> arena;
+  std::vector<PoolView> pools;
+};
+
+struct MatchResult {
+  uint32_t longest;
+  uint64_t hold;
+  std::vector<std::byte> usable;  // See Matcher::usable.
+};
+
+// One attachment to one daemon, as the client sees it. Calls throw Unanswered.
+class Session {
+ public:
+  Session(std::shared_ptr<Mapping> arena, uint32_t page_bytes, int rings_descriptor,
+          int doorbell_descriptor, Duration timeout);
+
+  uint32_t page_bytes() const { return page_bytes_; }
+  Duration timeout() const { return channel_.timeout(); }
+  bool hung_up() const { return channel_.hung_up(); }
+
+  MatchResult match(const NamespaceSpec& space, std::span<const Hash> keys, uint16_t flags,
+                    const BeforeSleep& before_sleep = {});
+  bool renew(uint64_t hold);
+  void drop_hold(uint64_t hold);
+  // Sends a kAcquire or a kReserve, and sets its id. A grant that comes too late is released.
+  Channel::Answer grant(const NamespaceSpec& space, Request& request, std::span<const Hash> keys);
+  uint32_t commit(uint64_t grant);
+  // Ends a grant with a kCommit or a kRelease, without waiting.
+  void end_grant(Op op, uint64_t grant);
+
+  // Null once the session is closed.
+  std::shared_ptr<const Routes> routes() const;
+  // These two return once no transfer uses the earlier routes.
+  void set_pools(std::vector<PoolView> pools);
+  void close();
+
+  // How much of the arena, from its start, the CUDA driver has registered.
+  std::atomic<uint64_t> registered_bytes = 0;
+
+ private:
+  uint32_t id_of(const NamespaceSpec& space, const BeforeSleep& before_sleep);
+  void replace_routes(std::shared_ptr<const Routes> routes);
+
+  uint32_t page_bytes_;
+  Channel channel_;
+  std::unordered_map<Hash, uint32_t, HashHasher> open_spaces_;  // These two: the channel's lock.
+  uint64_t next_grant_ = 1;
+  std::mutex replacing_;
+  mutable std::mutex routes_mutex_;
+  std::shared_ptr<const Routes> routes_;
+};
+
+}  // namespace ucmd

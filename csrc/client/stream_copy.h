@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "client/layout.h"
+
+namespace ucmd {
+
+// Copies tiles between host tensors and packed pages. All stores are visible on return.
+using CopyTiles = void (*)(const Layout& layout, std::span<const Segment> tiles, bool storing);
+
+// The instruction sets that this processor can copy with, best first. The last is "memcpy"; the
+// others use non-temporal stores, which neither read the destination nor flush the engine's caches.
+std::vector<std::string> instruction_sets();
+CopyTiles tile_copier(std::string_view instruction_set);
+
+}  // namespace ucmd

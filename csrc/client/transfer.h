@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+
+#include "client/copier.h"
+#include "client/session.h"
+
+namespace ucmd {
+
+constexpr uint32_t kNoBlock = UINT32_MAX;  // A windowed group may have none for some keys.
+
+// An engine's tensors, as one shard of a namespace.
+struct Binding {
+  std::shared_ptr<const NamespaceSpec> space;
+  uint16_t shard;
+  std::vector<std::shared_ptr<const Layout>> layouts;  // Per group; null if the shard lacks it.
+};
+
+// One load or store. It is queued, then runs, then is done; cancelling a queued one skips the
+// middle. Once it is done, nothing touches the tensors for it, and its result is fixed.
+class Transfer {
+ public:
+  struct Order {
+    bool storing = false;
+    std::shared_ptr<Session> session;
+    std::shared_ptr<const Binding> binding;
+    std::vector<Hash> keys;
+    std::vector<std::vector<uint32_t>> block_ids;  // Per group and key.
+    std::optional<Hash> parent;
+    TaskLabel task{};
+    uint32_t decoded = 0;  // How many of the last keys are decode output.
+    Gate gate = 0;
+  };
+  struct Result {
+    size_t count = 0;
+    Fault fault = Fault::kNone;
+    std::string detail;
+  };
+
+  explicit Transfer(Order order) : order_(std::move(order)) {}
+
+  bool done() const { return state_.load() == kDone; }
+  // Returns whether it is done.
+  bool wait(Duration longest);
+  void cancel();
+  bool cancelled() const { return cancelled_.load(); }
+  const Result& result() const { return result_; }
+
+  // Completes the order, just before it is submitted.
+  void route(std::shared_ptr<Session> session, Gate gate) {
+    order_.session = std::move(session);
+    order_.gate = gate;
+  }
+  // For the lane, which calls it once.
+  void run(Copier& copier);
+
+ private:
+  enum State : uint32_t { kQueued, kRunning, kDone };
+
+  Order order_;
+  Result result_;
+  // No mutex, so that a forked child can still ask.
+  std::atomic<uint32_t> state_ = kQueued;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace ucmd

@@ -1,0 +1,79 @@
+#include "daemon/endpoint.h"
+
+namespace ucmd {
+
+Endpoint::Endpoint(Cache& cache, Attachment& client, int rings_descriptor, int doorbell_descriptor)
+    : cache_(cache),
+      client_(client),
+      doorbell_(Descriptor::copy_of(doorbell_descriptor)),
+      mapping_(rings_descriptor, sizeof(SharedRings)),
+      shared_(*reinterpret_cast<SharedRings*>(mapping_.data())),
+      requests_(shared_.requests),
+      replies_(shared_.replies) {}
+
+void Endpoint::serve_one(Time now) {
+  try {
+    auto message = requests_.pop(message_);
+    const auto request = take<Request>(message);
+    dispatch(request, message, now);
+  } catch (const ProtocolError& error) {
+    fault_ = error.what();
+    hang_up();
+  }
+}
+
+void Endpoint::hang_up() {
+  hung_up_ = true;
+  shared_.hung_up.store(1);
+  futex_wake(shared_.replies.written);
+}
+
+void Endpoint::dispatch(const Request& request, std::span<const std::byte> body, Time now) {
+  switch (request.op) {
+    case Op::kOpen:
+      return answer({.id = cache_.open(client_, NamespaceSpec::unpack(body))});
+    case Op::kKeys:
+      gather_keys(request, array_of<Hash>(body));
+      return answer({});
+    case Op::kMatch: {
+      auto keys = array_of<Hash>(body);
+      if (!(request.flags & kFirstKeys)) keys = gather_keys(request, keys);
+      cache_.match(client_, request, keys, now,
+                   [&](const Reply& reply, auto usable) { answer(reply, std::as_bytes(usable)); });
+      long_lookup_ = std::vector<Hash>();
+      return;
+    }
+    case Op::kRenew:
+      return answer({.count = cache_.holds().renew(request.id, now)});
+    case Op::kDropHold:
+      return cache_.holds().drop(request.id);
+    case Op::kAcquire:
+    case Op::kReserve: {
+      const Reply reply = cache_.grant(client_, request, array_of<Hash>(body), now, placements_);
+      return answer(reply, std::as_bytes(std::span(placements_)));
+    }
+    case Op::kCommit: {
+      const uint32_t in_place = cache_.commit(client_, request.id);
+      if (!(request.flags & kNoReply)) answer({.count = in_place});
+      return;
+    }
+    case Op::kRelease:
+      return cache_.release(client_, request.id);
+  }
+  throw ProtocolError("unknown operation " + std::to_string(static_cast<uint32_t>(request.op)));
+}
+
+std::span<const Hash> Endpoint::gather_keys(const Request& request, std::span<const Hash> part) {
+  if (request.flags & kFirstKeys) long_lookup_.clear();
+  if (long_lookup_.size() + part.size() > kMaxLookupKeys) throw ProtocolError("too many keys");
+  long_lookup_.insert(long_lookup_.end(), part.begin(), part.end());
+  return long_lookup_;
+}
+
+void Endpoint::answer(const Reply& reply, std::span<const std::byte> body) {
+  if (!replies_.push({bytes_of(reply), body})) throw ProtocolError("replies are not being read");
+  // A futex, because waking one can never block, whatever the client does to its descriptors.
+  if (replies_.reader_asleep()) futex_wake(shared_.replies.written);
+}
+
+}  // namespace ucmd

@@ -1,0 +1,134 @@
+#pragma once
+
+// The messages on an attachment's rings. docs/architecture.md describes the exchange.
+
+#include <array>
+#include <cstring>
+#include <string>
+
+#include "common/hash.h"
+#include "ipc/ring.h"
+
+namespace ucmd {
+
+constexpr uint32_t kProtocolVersion = 1;
+
+constexpr size_t kMaxMessageKeys = 8192;
+constexpr size_t kMaxLookupKeys = 1 << 20;
+constexpr size_t kMaxGrantBlocks = 4096;
+constexpr size_t kMaxGrantPlacements = 15000;  // As many as fit in a ring.
+constexpr size_t kMaxGroups = 256;
+constexpr size_t kMaxShards = 256;
+constexpr size_t kMaxDescriptionBytes = 128 << 10;
+constexpr size_t kMaxTaskBytes = 64;
+constexpr uint32_t kMaxBlockBytes = 1 << 30;
+
+// Where pages are: the arena, or one of the GPU pools, which count from 1.
+using Place = uint16_t;
+constexpr Place kDram = 0;
+constexpr Place kMaxPlaces = 32;
+
+struct SharedRings {
+  Ring requests;
+  Ring replies;
+  alignas(128) std::atomic<uint32_t> hung_up;  // The daemon serves these rings no more.
+};
+
+// A client awaits one reply at a time, so replies need no sequence number.
+enum class Op : uint32_t {
+  kOpen = 1,  // Body: a packed NamespaceSpec. Reply: `id`, to pass as `space`.
+  kKeys,      // Body: leading keys of a kMatch too long for one message.
+  kMatch,     // Body: keys. Reply: `count`, `id` of the hold, and a bitmap of usable lengths.
+  kRenew,     // Extends the hold `id`. Reply: `count` is 1 if it was still there.
+  kDropHold,  // Ends the hold `id`. No reply.
+  kAcquire,   // Body: keys. Pins `count` leading blocks as the grant `id`. Reply: placements.
+  kReserve,   // Body: keys. Gives pages for those of `count` leading blocks that need them.
+  kCommit,    // Publishes what was written under the grant `id`, and ends it. Reply: `count`.
+  kRelease,   // Ends the grant `id`, if there is one, and publishes nothing. No reply.
+};
+
+enum RequestFlags : uint16_t {
+  kFirstKeys = 1,      // kKeys, kMatch: no earlier part belongs to this lookup.
+  kHoldUntilUsed = 2,  // kMatch: this client's next transfer of the blocks ends the hold.
+  kUncounted = 4,      // kMatch: part of a load, so no lookup as far as statistics go.
+  kHasParent = 8,      // kReserve, kAcquire: `parent` is set.
+  kNoReply = 16,       // kCommit
+};
+
+using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.
+
+struct Request {
+  Op op{};
+  uint32_t space = 0;
+  uint64_t id = 0;
+  uint16_t group = 0;
+  uint16_t shard = 0;
+  uint16_t flags = 0;
+  Place home_pool = kDram;      // The pool on the client's own GPU, which it keeps filled.
+  uint32_t readable_pools = 0;  // A bit for each place that the client can read.
+  uint32_t max_dram_bytes = 0;  // Bounds a grant, though never to less than one block.
+  Hash parent{};
+  // Hints for eviction. A transfer takes several grants, and these place this one within it.
+  uint32_t first_position = 0;
+  uint32_t transfer_keys = 0;
+  uint32_t decoded_keys = 0;  // How many of the transfer's last keys are decode output.
+  uint32_t unused = 0;
+  TaskLabel task{};
+};
+
+enum class Verdict : uint32_t {
+  kMore,  // The grant stopped at a limit on its size; ask again for the rest.
+  kEnd,   // The next block is a miss, or cannot be stored.
+  kBusy,  // The client holds its whole share; ask again once a grant has ended.
+};
+
+struct Reply {
+  Verdict verdict = Verdict::kMore;
+  uint32_t count = 0;
+  uint64_t id = 0;
+};
+
+// One extent of one block of a grant. A block's extents come in order.
+struct Placement {
+  uint32_t position;  // Among the request's keys.
+  Place place;
+  uint16_t writing;  // A load writes too, when it fills its home pool.
+  uint32_t first_page;
+  uint32_t pages;
+};
+
+struct GroupSpec {
+  uint32_t window = 0;                // In blocks; 0 for full attention.
+  std::vector<uint32_t> shard_bytes;  // One block's size in each shard; 0 if it lacks the group.
+  bool operator==(const GroupSpec&) const = default;
+};
+
+struct NamespaceSpec {
+  Hash digest;
+  std::vector<GroupSpec> groups;
+  std::string description;  // For operators; opaque here.
+
+  std::vector<std::byte> pack() const;
+  static NamespaceSpec unpack(std::span<const std::byte> body);
+  bool windowed() const;
+};
+
+// Takes a value off the front of a message.
+template <typename T>
+T take(std::span<const std::byte>& message) {
+  if (message.size() < sizeof(T)) throw ProtocolError("a message is cut short");
+  T value;
+  std::memcpy(&value, message.data(), sizeof value);
+  message = message.subspan(sizeof value);
+  return value;
+}
+
+// Views the rest of a message as an array. Headers are sized to keep it aligned.
+template <typename T>
+std::span<const T> array_of(std::span<const std::byte> body) {
+  static_assert(sizeof(Request) % alignof(T) == 0 && sizeof(Reply) % alignof(T) == 0);
+  if (body.size() % sizeof(T) != 0) throw ProtocolError("a message ends inside an element");
+  return {reinterpret_cast<const T*>(body.data()), body.size() / sizeof(T)};
+}
+
+}  // namespace ucmd

@@ -1,0 +1,83 @@
+"""One process's membership of one daemon: its socket, its rings, the arena and its lock."""
+
+import contextlib
+import fcntl
+import os
+import select
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from ucmd import _native
+from ucmd.ipc import control
+
+_POPULATE_STEP_BYTES = 32 << 20  # Each step holds the process's memory map, so keep it short.
+_HANDSHAKE_SECONDS = 2.0
+
+
+class Attachment:
+    """The daemon keeps this process's pages for as long as the lock is held.
+
+    So `close` lets go of the lock last, after every copy has stopped. The lock's descriptor must
+    never be duplicated or mapped: closing any copy would drop the lock.
+    """
+
+    def __init__(self, candidates: Sequence[Path], timeout: float) -> None:
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as borrowed:
+            connection = control.connect(candidates, max(timeout, _HANDSHAKE_SECONDS))
+            self._socket = undo.enter_context(connection)
+            self.path = Path(connection.getpeername())
+            descriptors: list[int] = []
+            borrowed.callback(control.close_all, descriptors)
+            offer = control.call(connection, "attach", descriptors)
+            if len(descriptors) != 4:
+                raise control.DaemonUnavailable("this process has run out of file descriptors")
+            lock = descriptors.pop()
+            undo.callback(os.close, lock)
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+            arena, rings, doorbell = descriptors
+            self.arena = _native.Mapping(arena, offer["arena_bytes"])
+            undo.callback(self.arena.close)
+            self.session = _native.Session(
+                self.arena, offer["page_bytes"], rings, doorbell, timeout
+            )
+            control.call(connection, "locked")
+            # What is pushed here is undone after the last copy, and before the arena is unmapped.
+            self.cleanups = undo.pop_all()
+        self._populated = 0
+
+    def next_notice(self, seconds: float) -> control.Message | None:
+        """Waits for a message from the daemon, and raises OSError once the attachment is lost.
+
+        Until the arena is populated, the wait is spent on that: first touch is 5 times slower.
+        """
+        if size := min(self.arena.size - self._populated, _POPULATE_STEP_BYTES):
+            self.arena.populate(self._populated, size)
+            self._populated += size
+            seconds = 0
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        if poll.poll(1000 * seconds):
+            notice = control.receive(self._socket)
+            if "error" in notice:
+                raise control.DaemonUnavailable(
+                    f"the ucmd daemon at {self.path} dropped this client: {notice['error']}"
+                )
+            return notice
+        if self.session.hung_up():
+            raise ConnectionResetError
+        return None
+
+    def interrupt(self) -> None:
+        """Makes `next_notice` raise, from any thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def abandon(self) -> None:
+        """In a forked child: leaves the parent's attachment as it is."""
+        self._socket.close()
+
+    def close(self) -> None:
+        self.session.close()
+        self.cleanups.close()

@@ -1,0 +1,174 @@
+"""Lookups, loads and stores in one namespace."""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ucmd import _native
+from ucmd.ipc.faults import Fault
+from ucmd.ipc.keys import BlockHashes, native_keys
+from ucmd.ipc.mover import Groups
+from ucmd.ipc.namespace import Namespace, native_spec, shard_number
+from ucmd.ipc.transfer import Transfer
+
+if TYPE_CHECKING:
+    from ucmd.ipc.client import Client
+
+_MISS = (0, 0, b"")
+
+
+class Match(NamedTuple):
+    """Which prefixes of some keys can be loaded. Lengths count from the first key."""
+
+    lengths: Sequence[int]  # Ascending. With windowed groups they have gaps.
+    longest: int  # `start` if there is none.
+    hold: int | None  # Keeps the blocks from eviction. Any process may renew or release it.
+
+
+class KVCache:
+    """Made by `Client.register` or `Client.open`. A miss or a fault is a smaller count."""
+
+    def __init__(
+        self, client: "Client", namespace: Namespace, shard: str | None, groups: Groups
+    ) -> None:
+        self.namespace = namespace
+        self._client = client
+        self._spec = native_spec(namespace)
+        self._groups = groups
+        self._binding = None
+        if shard is None:
+            return
+        parts = [part for group in groups if group for part in group.parts]
+        devices = sorted({part.device for part in parts})
+        if len(devices) != 1:
+            raise ValueError(
+                f"unsupported layout: the tensors must be on one device, not on {devices}; "
+                "make each device a shard"
+            )
+        self._device = devices[0]
+        self._writable = all(part.writable for part in parts)
+        layouts = [group.native() if group else None for group in groups]
+        self._binding = _native.Binding(self._spec, shard_number(namespace, shard), layouts)
+        if runtime := client._live_runtime():
+            runtime.mover(self._device)  # A GPU's set-up is paid for now, not by a request.
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        """The longest usable prefix, in blocks. It is held until it is loaded, or for a while."""
+        return self._ask(keys, True)[0]
+
+    def match(self, keys: Sequence[bytes], start: int = 0, limit: int | None = None) -> Match:
+        """Every usable length above `start` and up to `limit`, and a hold on their blocks.
+
+        The engine has the first `start` blocks already, so the cache need not.
+        """
+        if operator.index(start) < 0 or (limit is not None and operator.index(limit) < 0):
+            raise ValueError(f"start and limit cannot be negative, but are {start} and {limit}")
+        longest, hold, usable = self._ask(keys[start:limit], False)
+        lengths: Sequence[int] = range(start + 1, start + longest + 1)
+        if usable:
+            lengths = [n for i, n in enumerate(lengths) if usable[i >> 3] >> (i & 7) & 1]
+        return Match(lengths, start + longest, hold or None)
+
+    def renew(self, hold: int | None) -> bool:
+        """Gives a hold a new lifetime. Returns False if it had ended."""
+        session = self._session()
+        return bool(hold and session and session.renew(hold))
+
+    def release(self, hold: int | None) -> None:
+        if hold and (session := self._session()):
+            session.drop_hold(hold)
+
+    def load(self, keys: Sequence[bytes], block_ids: Any, *, stream: Any = None) -> Transfer:
+        """Starts copying the keys' blocks into the tensors, at `block_ids`.
+
+        With several groups, `block_ids` has a list for each. Only the window of a windowed group
+        is loaded, so its ids before that may be None.
+        """
+        return self._transfer(False, keys, block_ids, stream)
+
+    def store(
+        self,
+        keys: Sequence[bytes],
+        block_ids: Any,
+        parent: bytes | None = None,
+        task: str | None = None,
+        *,
+        decoded: int = 0,
+        stream: Any = None,
+    ) -> Transfer:
+        """Starts copying the tensors' blocks at `block_ids` into the cache, under the keys.
+
+        `parent` is the key before `keys[0]`; a slice of `block_hashes` knows its own. A windowed
+        group's id is None for a block that it does not have. Two hints help eviction: `task` labels
+        the traffic, and `decoded` is how many of the last blocks hold generated tokens.
+        """
+        if not isinstance(task, str | None):
+            raise TypeError(f"task must be a str, not {type(task).__name__}")
+        if not 0 <= operator.index(decoded) <= len(keys):
+            raise ValueError(f"decoded must be from 0 to the {len(keys)} keys, not {decoded}")
+        return self._transfer(True, keys, block_ids, stream, parent, task or "", int(decoded))
+
+    def _session(self) -> _native.Session | None:
+        runtime = self._client._live_runtime()
+        if runtime is None or runtime.closed:
+            return None
+        session = runtime.link.session
+        if session is None:
+            runtime.faults.note(Fault.DETACHED)
+        return session
+
+    def _ask(self, keys: Sequence[bytes], hold_until_used: bool) -> tuple[int, int, bytes]:
+        if len(keys) > _native.MAX_LOOKUP_KEYS:
+            raise ValueError(
+                f"a lookup takes at most {_native.MAX_LOOKUP_KEYS} keys, not {len(keys)}"
+            )
+        session = self._session()
+        if session is None:
+            return _MISS
+        answer = session.match(self._spec, native_keys(keys), hold_until_used)
+        if answer[0] and (runtime := self._client._runtime):
+            runtime.faults.note(Fault(answer[0]))
+        return answer[1:]
+
+    def _transfer(
+        self,
+        storing: bool,
+        keys: Sequence[bytes],
+        block_ids: Any,
+        stream: Any,
+        parent: bytes | None = None,
+        task: str = "",
+        decoded: int = 0,
+    ) -> Transfer:
+        if self._binding is None:
+            raise ValueError("this cache was opened with no tensors, so it can only look up")
+        if not (storing or self._writable):
+            raise ValueError("cannot load into a read-only array")
+        if parent is None and isinstance(keys, BlockHashes):
+            parent = keys.parent
+        transfer = self._binding.prepare(
+            storing, native_keys(keys), self._ids_per_group(block_ids), parent, task, decoded
+        )
+        session = self._session()
+        runtime = self._client._runtime
+        mover = runtime.mover(self._device) if runtime else None
+        if session is None or mover is None or not len(keys):
+            transfer.cancel()
+            return Transfer(transfer, None)
+        return mover.submit(transfer, session, storing, self._groups, stream)
+
+    def _ids_per_group(self, block_ids: Any) -> list[list[int | None]]:
+        ids = _as_list(block_ids)
+        if len(self._groups) == 1 and not (len(ids) == 1 and _is_list(ids[0])):
+            return [ids]
+        if len(ids) != len(self._groups) or not all(map(_is_list, ids)):
+            raise ValueError(f"block_ids needs a list for each of the {len(self._groups)} groups")
+        return [_as_list(group_ids) for group_ids in ids]
+
+
+def _is_list(values: Any) -> bool:
+    return isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+
+
+def _as_list(values: Any) -> list[Any]:
+    return list(values.tolist() if hasattr(values, "tolist") else values)

@@ -1,0 +1,106 @@
+"""Keeps a client attached: a thread watches the daemon, and reconnects when it is back."""
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ucmd import _native
+from ucmd.ipc.attachment import Attachment
+from ucmd.ipc.control import DaemonUnavailable
+from ucmd.ipc.faults import Fault, FaultLog, log
+
+_TICK_SECONDS = 1.0
+_FIRST_RETRY_SECONDS = 0.02
+_LONGEST_RETRY_SECONDS = 0.25
+
+
+class Link:
+    def __init__(
+        self,
+        candidates: Sequence[Path],
+        timeout: float,
+        required: bool,
+        faults: FaultLog,
+        on_tick: Callable[[], None],
+    ) -> None:
+        self.session: _native.Session | None = None
+        self._candidates = candidates
+        self._timeout = timeout
+        self._faults = faults
+        self._on_tick = on_tick
+        self._attachment: Attachment | None = None
+        self._listeners: list[Callable[[Attachment], None]] = []
+        self._changing = threading.Lock()
+        self._closing = threading.Event()
+        try:
+            self._attach()
+        except DaemonUnavailable as error:
+            if required:
+                raise
+            faults.note(Fault.DETACHED, str(error))
+        self._thread = threading.Thread(target=self._run, name="ucmd-link", daemon=True)
+        self._thread.start()
+
+    def subscribe(self, listener: Callable[[Attachment], None]) -> None:
+        """Calls `listener` now, for each new attachment, and for each notice from the daemon."""
+        with self._changing:
+            self._listeners.append(listener)
+            if self._attachment:
+                listener(self._attachment)
+
+    def abandon(self) -> None:
+        if self._attachment:
+            self._attachment.abandon()
+
+    def close(self) -> None:
+        self._closing.set()
+        if attachment := self._attachment:
+            attachment.interrupt()
+        self._thread.join()
+
+    def _attach(self) -> None:
+        try:
+            attachment = Attachment(self._candidates, self._timeout)
+        except DaemonUnavailable:
+            raise
+        except OSError as error:
+            raise DaemonUnavailable(f"cannot attach to {self._candidates[0]}: {error}") from error
+        self._faults.attached(str(attachment.path))
+        with self._changing:
+            self._attachment, self.session = attachment, attachment.session
+            self._tell_listeners(attachment)
+
+    def _tell_listeners(self, attachment: Attachment) -> None:
+        for listener in self._listeners:
+            listener(attachment)
+
+    def _run(self) -> None:
+        retry_seconds = _FIRST_RETRY_SECONDS
+        while True:
+            if self._attachment:
+                self._watch(self._attachment)
+                retry_seconds = _FIRST_RETRY_SECONDS
+            if self._closing.wait(retry_seconds):
+                return
+            self._on_tick()
+            try:
+                self._attach()
+                log.info("attached to the ucmd daemon at %s", self._faults.socket)
+            except DaemonUnavailable:
+                retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    def _watch(self, attachment: Attachment) -> None:
+        try:
+            while not self._closing.is_set():
+                if attachment.next_notice(_TICK_SECONDS):
+                    with self._changing:
+                        self._tell_listeners(attachment)
+                self._on_tick()
+        except OSError as error:
+            if not self._closing.is_set():
+                reason = str(error) if isinstance(error, DaemonUnavailable) else ""
+                self._faults.note(Fault.DETACHED, reason)
+        finally:
+            with self._changing:
+                self._attachment = self.session = None
+            attachment.close()

@@ -1,0 +1,57 @@
+"""The threads and connections behind a client. They belong to one process."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ucmd.ipc.faults import FaultLog
+from ucmd.ipc.link import Link
+from ucmd.ipc.mover import Mover, host_mover
+
+
+class Runtime:
+    def __init__(
+        self, candidates: Sequence[Path], required: bool, timeout: float, threads: int | None
+    ) -> None:
+        self.faults = FaultLog()
+        self.closed = False
+        self._threads = threads
+        self._movers: dict[str, Mover] = {}
+        self._lock = threading.Lock()
+        self.link = Link(candidates, timeout, required, self.faults, self._reap)
+
+    def mover(self, device: str) -> Mover | None:
+        """The device's mover, made at first use. None once the client is closed."""
+        if self.closed:
+            return None
+        if mover := self._movers.get(device):
+            return mover
+        with self._lock:
+            if device not in self._movers and not self.closed:
+                self._movers[device] = self._make_mover(device)
+            return self._movers.get(device)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for mover in self._movers.values():
+                mover.drain()
+            self.link.close()
+            self._movers.clear()
+
+    def abandon(self) -> None:
+        """In a forked child, which has none of the threads: no destructor may wait for them."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.link.abandon()
+
+    def _make_mover(self, device: str) -> Mover:
+        if device == "cpu":
+            return host_mover(self._threads, self.faults)
+        from ucmd.ipc.torch_mover import TorchMover
+
+        return TorchMover(device, self.faults)
+
+    def _reap(self) -> None:
+        for mover in list(self._movers.values()):
+            mover.reap()

@@ -1,0 +1,80 @@
+"""Loads and stores that are under way."""
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ucmd import _native
+from ucmd.ipc.faults import Fault
+
+_WAIT_SLICE_SECONDS = 0.1  # So that Ctrl-C gets through.
+
+
+class Transfer:
+    """A load or a store. Its blocks of the tensors are in use until it is done, and never after."""
+
+    def __init__(self, native: _native.Transfer, lane: "Lane | None") -> None:
+        self._native = native
+        self._lane = lane
+
+    def done(self) -> bool:
+        return self._native.done() or self._inherited()
+
+    def cancel(self) -> None:
+        """Starts no more copies. Those under way go on, so `wait` before reusing the blocks."""
+        self._native.cancel()
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Returns how many leading blocks are in place.
+
+        Raises TimeoutError if the transfer is still going on after `timeout` seconds.
+        """
+        if self._inherited():
+            return 0
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._native.wait(min(deadline - time.monotonic(), _WAIT_SLICE_SECONDS)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the transfer is still using the tensors after {timeout} s")
+        if self._lane:
+            self._lane.reap()
+        return self._native.result()[0]
+
+    def _inherited(self) -> bool:
+        return self._lane is not None and self._lane.pid != os.getpid()
+
+
+class Lane:
+    """A native lane, and the tensors that its unfinished transfers need kept alive."""
+
+    def __init__(self, copier: _native.Copier, on_fault: Callable[[Fault, str], None]) -> None:
+        self.pid = os.getpid()
+        self._native = _native.Lane(copier)
+        self._on_fault = on_fault
+        self._lock = threading.Lock()
+        self._pending: deque[tuple[_native.Transfer, object]] = deque()
+
+    def submit(
+        self, transfer: _native.Transfer, session: _native.Session, gate: int, keep_alive: object
+    ) -> Transfer:
+        self.reap()
+        with self._lock:
+            self._pending.append((transfer, keep_alive))
+            self._native.submit(transfer, session, gate)
+        return Transfer(transfer, self)
+
+    def reap(self) -> None:
+        finished = []
+        with self._lock:
+            while self._pending and self._pending[0][0].done():
+                finished.append(self._pending.popleft())
+        for transfer, _ in finished:
+            _, fault, detail = transfer.result()
+            if fault:
+                self._on_fault(Fault(fault), detail)
+
+    def close(self) -> None:
+        self._native.close()
+        self.reap()

@@ -1,0 +1,41 @@
+"""Runs a test's function in a fresh process, which talks back through a pipe."""
+
+import multiprocessing
+import traceback
+
+
+def _main(function, pipe, arguments):
+    try:
+        pipe.send(("value", function(pipe, *arguments)))
+    except BaseException:
+        pipe.send(("error", traceback.format_exc()))
+
+
+def tell(pipe, value=None):
+    """In the child: gives the parent a value, and waits to be told to go on."""
+    pipe.send(("value", value))
+    return pipe.recv()
+
+
+class Child:
+    def __init__(self, function, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_main, args=(function, theirs, arguments))
+        self.process.start()
+        self.pid = self.process.pid
+        theirs.close()
+
+    def receive(self, seconds=200):
+        """The next value that the function tells, or at last its result."""
+        assert self._pipe.poll(seconds), "the child says nothing"
+        kind, value = self._pipe.recv()
+        assert kind == "value", value
+        return value
+
+    def resume(self, value=None):
+        self._pipe.send(value)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()

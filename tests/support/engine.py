@@ -1,0 +1,71 @@
+"""A stand-in for an engine's block pool, whose every byte follows from the block's key."""
+
+import numpy as np
+
+from ucmd import Client, block_hashes
+
+POISON = 0xA5
+
+
+def prompt(seed, blocks):
+    """The keys of a prompt. A longer prompt with the same seed begins with the same keys."""
+    return block_hashes(np.arange(blocks) + (seed << 32), 1)
+
+
+def content(keys, nbytes):
+    """One row of bytes for each key."""
+    seeds = np.array([int.from_bytes(key[-8:], "little") for key in keys], np.uint64)
+    words = np.arange(1, -(-nbytes // 8) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return ((seeds[:, None] ^ words) * np.uint64(0xD1B54A32D192ED03)).view(np.uint8)[:, :nbytes]
+
+
+class Pool:
+    def __init__(self, blocks, block_bytes, layers=4):
+        self.blocks, self.block_bytes = blocks, block_bytes
+        self.tensors = [np.zeros((blocks, block_bytes // layers), np.uint8) for _ in range(layers)]
+
+    def fill(self, keys, ids):
+        rows = np.split(content(keys, self.block_bytes), len(self.tensors), axis=1)
+        for tensor, part in zip(self.tensors, rows, strict=True):
+            tensor[ids] = part
+
+    def poison(self):
+        for tensor in self.tensors:
+            tensor[:] = POISON
+
+    def read(self, ids):
+        return np.concatenate([tensor[ids] for tensor in self.tensors], axis=1)
+
+    def holds(self, keys, ids):
+        return np.array_equal(self.read(ids), content(keys, self.block_bytes))
+
+
+class Engine:
+    """Stores and loads prompts through shuffled block ids, and checks every byte that it loads."""
+
+    def __init__(self, socket, blocks=64, block_bytes=64 << 10, model="model@1", **options):
+        self.client = Client(socket, **options)
+        self.pool = Pool(blocks, block_bytes)
+        self.kv = self.client.register(model, self.pool.tensors, block_tokens=16)
+        self._random = np.random.default_rng(blocks)
+
+    def ids(self, count):
+        return self._random.permutation(self.pool.blocks)[:count]
+
+    def store(self, keys, **options):
+        ids = self.ids(len(keys))
+        self.pool.fill(keys, ids)
+        return self.kv.store(keys, ids, **options).wait(60)
+
+    def load(self, keys):
+        ids = self.ids(len(keys))
+        self.pool.poison()
+        count = self.kv.load(keys, ids).wait(60)
+        assert self.pool.holds(keys[:count], ids[:count]), "loaded the wrong bytes"
+        return count
+
+    def peek(self, keys):
+        """A lookup that leaves no hold behind."""
+        match = self.kv.match(keys)
+        self.kv.release(match.hold)
+        return match.longest

@@ -1,0 +1,3 @@
+from ucmd.ctl.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""`ucmctl bench`. docs/performance.md gives the method."""

@@ -1,0 +1,22 @@
+"""The commands of `ucmctl`. Each imports its heavy libraries only when it runs."""
+
+from ucmd.commands import VersionFlag, fail, new_app
+from ucmd.ctl import status
+from ucmd.ctl.bench.command import bench
+
+app = new_app()
+app.command()(status.ping)
+app.command()(status.stats)
+app.command()(bench)
+
+
+@app.callback(no_args_is_help=True)
+def ucmctl(version: VersionFlag = False) -> None:
+    """Watch, try and measure the KV-cache daemon."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ucmctl")
+    except (OSError, ValueError) as error:
+        fail("ucmctl", error)

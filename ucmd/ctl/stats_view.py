@@ -1,0 +1,107 @@
+"""Draws the daemon's statistics as tables."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from ucmd.ipc.text import format_size, printable
+
+_MAX_NAME_CHARACTERS = 200
+
+
+def render(stats: dict[str, Any]) -> Group:
+    daemon, traffic = stats["daemon"], stats["traffic"]
+    uptime = timedelta(seconds=int(daemon["uptime_seconds"]))
+    parts: list[Text | Table] = [
+        _text(f"ucmd {daemon['version']} on {daemon['socket']}, pid {daemon['pid']}, up {uptime}"),
+        _text(
+            f"{traffic['lookups']:,} lookups hit {_hit_ratio(traffic)} of their blocks; "
+            f"loaded {format_size(traffic['loaded_bytes'])}, "
+            f"stored {format_size(traffic['stored_bytes'])}, "
+            f"declined {traffic['declined_stores']:,} stores"
+        ),
+        _table(
+            ("Tier", "Used", "Capacity", "Full", "Blocks", "Loaded", "Evicted", "Held"),
+            [_tier_row("DRAM" if stats["dram"]["locked"] else "DRAM (unlocked)", stats["dram"])],
+        ),
+    ]
+    if stats["namespaces"]:
+        headers: tuple[str, ...] = (
+            "Model",
+            "Namespace",
+            "Entries",
+            "Size",
+            "Hit blocks",
+            "Clients",
+        )
+        parts.append(_table(headers, map(_namespace_row, stats["namespaces"])))
+    if stats["clients"]:
+        headers = ("Client", "PID", "Lookups", "Hit", "Loaded", "Stored", "Held")
+        parts.append(_table(headers, map(_client_row, stats["clients"])))
+    else:
+        parts.append(_text("No client is attached."))
+    return Group(*parts)
+
+
+def _tier_row(name: str, tier: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        name,
+        format_size(tier["used_bytes"]),
+        format_size(tier["capacity_bytes"]),
+        _percent(tier["used_bytes"], tier["capacity_bytes"]),
+        f"{tier['blocks']:,}",
+        f"{tier['loaded_blocks']:,}",
+        f"{tier['evicted_blocks']:,}",
+        format_size(tier["held_bytes"]),
+    )
+
+
+def _namespace_row(space: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        space["model"][:_MAX_NAME_CHARACTERS],
+        space["digest"][:8],
+        f"{space['entries']:,}",
+        format_size(space["payload_bytes"]),
+        f"{space['hit_blocks']:,}",
+        str(space["clients"]),
+    )
+
+
+def _client_row(client: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        client["name"] or "?",
+        str(client["pid"] or "?"),
+        f"{client['lookups']:,}",
+        _hit_ratio(client),
+        format_size(client["loaded_bytes"]),
+        format_size(client["stored_bytes"]),
+        format_size(client["held_bytes"]),
+    )
+
+
+def _hit_ratio(traffic: dict[str, Any]) -> str:
+    return _percent(traffic["hit_blocks"], traffic["requested_blocks"])
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{part / whole if whole else 0:.1%}"
+
+
+def _text(text: str) -> Text:
+    """Never markup, and never an escape code."""
+    return Text(printable(text))
+
+
+def _table(headers: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column(headers[0], overflow="fold")
+    for header in headers[1:]:
+        table.add_column(header, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table

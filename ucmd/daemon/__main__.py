@@ -1,0 +1,3 @@
+from ucmd.daemon.main import main
+
+main()

@@ -1,0 +1,92 @@
+"""The daemon's settings, from a TOML file and from flags. docs/configuration.md lists them."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from ucmd import _native
+from ucmd.backends.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
+from ucmd.ipc.control import checked_path, own_sockets
+from ucmd.ipc.text import format_size, parse_size
+
+_MAX_FILE_BYTES = 1 << 20
+_SMALLEST_PAGE_BYTES = 4 << 10
+
+Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+    socket: Path = Field(default_factory=lambda: own_sockets()[0])
+    socket_mode: str = "600"
+    dram: Size | None = None
+    page_size: Size = 16 << 10
+    backing: Backing | None = None
+    lock: bool | None = None
+    policy: str = "lru"
+    hold_seconds: float = Field(5.0, gt=0, le=3600)
+
+    @field_validator("socket")
+    @classmethod
+    def _check_socket(cls, path: Path) -> Path:
+        return checked_path(path)
+
+    @field_validator("socket_mode", mode="before")
+    @classmethod
+    def _check_mode(cls, mode: object) -> str:
+        digits = str(mode).removeprefix("0")
+        if digits not in ("600", "660", "666"):
+            raise ValueError(f'{mode!r} is not one of "600", "660" and "666"')
+        return digits
+
+    @field_validator("page_size")
+    @classmethod
+    def _check_page_size(cls, size: int) -> int:
+        if size.bit_count() != 1 or not _SMALLEST_PAGE_BYTES <= size <= HUGE_PAGE_BYTES:
+            raise ValueError(f"{format_size(size)} is not a power of two from 4 KiB to 2 MiB")
+        return size
+
+    @field_validator("policy")
+    @classmethod
+    def _check_policy(cls, name: str) -> str:
+        if name not in _native.policy_names():
+            raise ValueError(f"{name!r} is not one of {', '.join(_native.policy_names())}")
+        return name
+
+
+def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Flags that were given win over the file."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Config.model_validate({**(_read(file) if file else {}), **given})
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        key = str(error["loc"][0])
+        if error["type"] == "extra_forbidden":
+            known = difflib.get_close_matches(key, Config.model_fields, 1)
+            advice = f"did you mean {known[0]!r}?" if known else "see docs/configuration.md"
+            raise StartError(f"{file}: unknown key {key!r}; {advice}") from None
+        where = "--" + key.replace("_", "-") if key in given else f"{file}: {key}"
+        if error["type"] == "value_error":
+            raise StartError(f"{where}: {error['ctx']['error']}") from None
+        raise StartError(f"{where}: {error['msg']}, not {error['input']!r}") from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {format_size(_MAX_FILE_BYTES)}")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise StartError(f"cannot read {file}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise StartError(f'{file}: {error}; sizes and paths need quotes: dram = "8G"') from None
+    except ValueError as error:
+        raise StartError(f"cannot read {file}: {error}") from None

@@ -1,0 +1,111 @@
+"""Serves the control socket, with a thread per connection. No block passes through here."""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import threading
+import time
+from typing import NoReturn
+
+from ucmd._native import PROTOCOL_VERSION
+from ucmd.daemon.attachments import Attachments, Peer
+from ucmd.daemon.report import Reporter
+from ucmd.ipc import control
+from ucmd.ipc.text import printable
+
+log = logging.getLogger("ucmd")
+
+_MAX_CONNECTIONS = 4096
+_REQUEST_SECONDS = 10.0
+_REAP_SECONDS = 0.2
+
+
+class ControlServer:
+    def __init__(
+        self, listener: socket.socket, shared: bool, attachments: Attachments, reporter: Reporter
+    ) -> None:
+        """`shared` says that the socket's mode lets other users in on purpose."""
+        self._listener = listener
+        self._shared = shared
+        self._attachments = attachments
+        self._reporter = reporter
+        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
+
+    def serve_forever(self) -> NoReturn:
+        poll = select.poll()
+        poll.register(self._listener, select.POLLIN)
+        self._listener.setblocking(False)
+        while True:
+            if poll.poll(1000 * _REAP_SECONDS):
+                self._accept()
+            self._attachments.reap()
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError as error:
+            log.warning("cannot accept a connection: %s", error.strerror)
+            time.sleep(_REAP_SECONDS)
+            return
+        connection.settimeout(_REQUEST_SECONDS)
+        if not self._free_connections.acquire(blocking=False):
+            _refuse(connection, f"there are already {_MAX_CONNECTIONS} connections")
+            return
+        try:
+            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+        except RuntimeError:
+            self._free_connections.release()
+            _refuse(connection, "the daemon is at its limit of threads")
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            self._answer(connection)
+        except (ConnectionResetError, BrokenPipeError):
+            pass
+        except OSError as error:
+            _refuse(connection, str(error))
+        finally:
+            connection.close()
+            self._free_connections.release()
+
+    def _answer(self, connection: socket.socket) -> None:
+        peer = Peer.of(connection)
+        if not self._shared and peer.uid not in (0, os.geteuid()):
+            raise PermissionError(f"user {peer.uid} may not use this daemon; see socket_mode")
+        request = control.receive(connection, control.MAX_REQUEST_BYTES)
+        if request.get("protocol") != PROTOCOL_VERSION:
+            raise control.MalformedMessage(
+                f"the client speaks protocol {request.get('protocol')!r:.40}, and the daemon "
+                f"{PROTOCOL_VERSION}; install the same release of ucmd for both"
+            )
+        match request.get("op"):
+            case "ping":
+                control.send(connection, self._reporter.identity())
+            case "stats":
+                control.send(connection, self._reporter.stats())
+            case "attach":
+                self._keep_attached(connection, peer)
+            case unknown:
+                raise control.MalformedMessage(f"unknown operation {unknown!r:.40}")
+
+    def _keep_attached(self, connection: socket.socket, peer: Peer) -> None:
+        attached = self._attachments.admit(connection, peer)
+        reason = None
+        try:
+            control.send(connection, {"id": attached.id})
+            poll = select.poll()
+            poll.register(connection, select.POLLIN)
+            poll.poll()  # However long it idles.
+            if connection.recv(1):
+                reason = "it wrote to its socket after attaching"
+        finally:
+            self._attachments.hang_up(attached, reason)
+            self._attachments.end_if_unlocked(attached)
+
+
+def _refuse(connection: socket.socket, reason: str) -> None:
+    with connection, contextlib.suppress(OSError):
+        log.warning("refused pid %d: %s", Peer.of(connection).pid, printable(reason))
+        control.send(connection, {"error": reason})

@@ -1,0 +1,53 @@
+"""The flags of `ucmd`. They are passed on as text, so a flag and the file are read alike."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ucmd.backends.arena_plan import StartError
+from ucmd.commands import VersionFlag, fail, new_app
+from ucmd.daemon.config import load_config
+from ucmd.daemon.run import run
+
+app = new_app()
+
+
+def _option(metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False, **more)
+
+
+@app.command()
+def serve(
+    config: Annotated[Path | None, _option("FILE", "A TOML file. Flags win over it.")] = None,
+    socket: Annotated[str | None, _option("PATH", "Where to listen.", envvar="UCM_SOCKET")] = None,
+    socket_mode: Annotated[
+        str | None, _option("MODE", "600 (the default), 660 or 666. All who get in share all data.")
+    ] = None,
+    dram: Annotated[
+        str | None, _option("SIZE", "The arena, like 8G. Default: 1/8 of free memory, up to 8G.")
+    ] = None,
+    page_size: Annotated[str | None, _option("SIZE", "From 4K to 2M. Default: 16K.")] = None,
+    backing: Annotated[str | None, _option("KIND", "shm (the default), memfd or hugetlb.")] = None,
+    lock: Annotated[
+        bool | None, typer.Option(help="Lock the arena in memory. Default: if that is allowed.")
+    ] = None,
+    policy: Annotated[str | None, _option("NAME", "The eviction policy.")] = None,
+    hold_seconds: Annotated[
+        str | None, _option("SECONDS", "How long a lookup protects its blocks. Default: 5.")
+    ] = None,
+    version: VersionFlag = False,
+) -> None:
+    """Run the KV-cache daemon of this host."""
+    flags = dict(locals())
+    del flags["config"], flags["version"]
+    logging.basicConfig(format="ucmd: %(message)s", level=logging.INFO)
+    try:
+        run(load_config(config, flags))
+    except StartError as error:
+        fail("ucmd", error)
+
+
+def main() -> None:
+    app(prog_name="ucmd")

@@ -1,0 +1,70 @@
+"""The document that `ucmctl stats --json` prints."""
+
+import json
+import os
+import time
+from importlib.metadata import version
+from typing import Any
+
+from ucmd import _native
+from ucmd.backends.arena import Arena
+from ucmd.daemon.attachments import Attachments
+from ucmd.daemon.config import Config
+
+
+class Reporter:
+    def __init__(
+        self, config: Config, arena: Arena, rings: _native.RingServer, attachments: Attachments
+    ) -> None:
+        self._config = config
+        self._arena = arena
+        self._rings = rings
+        self._attachments = attachments
+        self._started = time.monotonic()
+        self._version = version("ucmd")
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "version": self._version,
+            "pid": os.getpid(),
+            "socket": str(self._config.socket),
+            "uptime_seconds": round(time.monotonic() - self._started, 3),
+        }
+
+    def stats(self) -> dict[str, Any]:
+        native = self._rings.stats()
+        plan = self._arena.plan
+        return {
+            "daemon": self.identity(),
+            "dram": {
+                **native["tiers"][0],
+                "page_bytes": plan.page_bytes,
+                "backing": plan.backing,
+                "locked": self._arena.locked,
+                "policy": self._config.policy,
+                "holds": native["holds"],
+            },
+            "ssd": {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0},
+            "traffic": native["traffic"],
+            "clients": [
+                {
+                    "id": client.id,
+                    "name": client.name,
+                    **client.peer._asdict(),
+                    "attached_seconds": round(time.monotonic() - client.since, 3),
+                    **native["clients"][client.id],
+                }
+                for client in self._attachments.snapshot()
+                if client.id in native["clients"]
+            ],
+            "namespaces": [_readable(space) for space in native["namespaces"]],
+        }
+
+
+def _readable(space: dict[str, Any]) -> dict[str, Any]:
+    description = space.pop("description").decode(errors="replace")
+    try:
+        model = str(json.loads(description)["model"])
+    except (ValueError, TypeError, KeyError, RecursionError):  # A client wrote it.
+        model = ""
+    return {**space, "digest": space["digest"].hex(), "model": model, "description": description}
