@@ -3,11 +3,13 @@
 from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.ctl import status
 from ucmd.ctl.bench.command import bench
+from ucmd.ctl.demo.command import demo
 
 app = new_app()
 app.command()(status.ping)
 app.command()(status.stats)
 app.command()(bench)
+app.command()(demo)
 
 
 @app.callback(no_args_is_help=True)
