@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -10,24 +11,66 @@
 namespace ucmd {
 namespace {
 
-void copy_with_memcpy(const Layout& layout, std::span<const Segment> tiles, bool storing) {
-  for (const Segment& tile : tiles) {
-    layout.for_each_piece(tile, [&](Address tensor, Address packed, uint32_t bytes) {
-      std::memcpy(reinterpret_cast<void*>(storing ? packed : tensor),
-                  reinterpret_cast<const void*>(storing ? tensor : packed), bytes);
-    });
-  }
-}
-
-#if defined(__x86_64__)
-
 constexpr size_t kLine = 64;
+// The hardware cannot guess where the next scattered piece is, and stops at every page boundary.
+// So pieces are cut into slices, and each is fetched this many slices before its turn.
+constexpr size_t kSliceBytes = 1024;
+constexpr size_t kLeadSlices = 16;
 
-struct Piece {
+struct Slice {
   char* to = nullptr;
   const char* from = nullptr;
   size_t bytes = 0;
 };
+
+// Without the empty statement, GCC deletes any call to a function that only prefetches.
+template <bool kWriting = false>
+void prefetch(const char* address) {
+  __builtin_prefetch(address, kWriting, 2);
+  asm volatile("");
+}
+
+// Fetches every line that holds one of the bytes from `begin` to `end`.
+template <bool kWriting = false>
+void prefetch(const char* begin, const char* end) {
+  if (begin >= end) return;
+  for (begin -= reinterpret_cast<uintptr_t>(begin) % kLine; begin < end; begin += kLine) {
+    prefetch<kWriting>(begin);
+  }
+}
+
+// Calls step(now, later) to copy each slice and to fetch a later one. Either may be empty.
+template <typename Step>
+void walk(const Layout& layout, std::span<const Segment> tiles, bool storing, Step step) {
+  Slice waiting[kLeadSlices];
+  size_t next = 0;
+  const auto push = [&](Slice slice) {
+    step(std::exchange(waiting[next++ % kLeadSlices], slice), slice);
+  };
+  for (const Segment& tile : tiles) {
+    layout.for_each_piece(tile, [&](Address tensor, Address packed, size_t bytes) {
+      Address to = storing ? packed : tensor;
+      Address from = storing ? tensor : packed;
+      while (bytes > 0) {
+        // Cuts fall between the destination's cache lines, so they add no ragged ends.
+        const size_t cut = bytes <= kSliceBytes ? bytes : kSliceBytes - to % kLine;
+        push({reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), cut});
+        to += cut, from += cut, bytes -= cut;
+      }
+    });
+  }
+  for (size_t i = 0; i < kLeadSlices; ++i) push({});
+}
+
+void copy_with_memcpy(const Layout& layout, std::span<const Segment> tiles, bool storing) {
+  walk(layout, tiles, storing, [](Slice now, Slice later) {
+    prefetch(later.from, later.from + later.bytes);
+    prefetch<true>(later.to, later.to + later.bytes);
+    if (now.bytes > 0) std::memcpy(now.to, now.from, now.bytes);
+  });
+}
+
+#if defined(__x86_64__)
 
 struct Avx512 {
   [[gnu::target("avx512f")]] static void stream_line(char* to, const char* from) {
@@ -53,46 +96,33 @@ struct Sse2 {
   }
 };
 
-// Streams the whole cache lines of the destination. Its ragged ends get ordinary stores.
+// Streams the whole cache lines of the destination. Its ragged ends get ordinary stores, which read
+// their lines first.
 template <typename Vectors>
-void stream(Piece piece) {
-  const size_t head = std::min(piece.bytes, -reinterpret_cast<uintptr_t>(piece.to) % kLine);
-  const size_t tail = head + (piece.bytes - head) / kLine * kLine;
-  if (head > 0) std::memcpy(piece.to, piece.from, head);
-  for (size_t at = head; at < tail; at += kLine) {
-    Vectors::stream_line(piece.to + at, piece.from + at);
-  }
-  if (tail < piece.bytes) std::memcpy(piece.to + tail, piece.from + tail, piece.bytes - tail);
-}
+void stream(Slice now, Slice later) {
+  const auto ragged = [](const char* at) { return reinterpret_cast<uintptr_t>(at) % kLine != 0; };
+  if (ragged(later.to)) prefetch<true>(later.to);
+  if (ragged(later.to + later.bytes)) prefetch<true>(later.to + later.bytes - 1);
 
-// The hardware cannot guess where the next scattered piece is, so it is told a few pieces ahead.
-void prefetch(Piece piece, bool storing) {
-  constexpr size_t kLeadBytes = 1024;
-  if (storing) {
-    const size_t lead = std::min(piece.bytes, kLeadBytes);
-    for (size_t at = 0; at < lead; at += kLine) __builtin_prefetch(piece.from + at, 0, 2);
-    __builtin_prefetch(piece.from + lead - 1, 0, 2);
-  } else if ((reinterpret_cast<uintptr_t>(piece.to) | piece.bytes) % kLine != 0) {
-    __builtin_prefetch(piece.to, 1);
-    __builtin_prefetch(piece.to + piece.bytes - 1, 1);
+  const size_t head = std::min(now.bytes, -reinterpret_cast<uintptr_t>(now.to) % kLine);
+  const size_t tail = head + (now.bytes - head) / kLine * kLine;
+  if (head > 0) std::memcpy(now.to, now.from, head);
+  size_t fetched = 0;
+  for (size_t at = head; at < tail; at += kLine) {
+    if (fetched < later.bytes) prefetch(later.from + std::exchange(fetched, fetched + kLine));
+    Vectors::stream_line(now.to + at, now.from + at);
+  }
+  if (tail < now.bytes) std::memcpy(now.to + tail, now.from + tail, now.bytes - tail);
+  if (fetched < later.bytes) {
+    prefetch(later.from + fetched, later.from + later.bytes);
+  } else if (ragged(later.from)) {
+    prefetch(later.from + later.bytes - 1);
   }
 }
 
 template <typename Vectors>
 void stream_tiles(const Layout& layout, std::span<const Segment> tiles, bool storing) {
-  constexpr size_t kLeadPieces = 4;
-  Piece waiting[kLeadPieces];
-  size_t next = 0;
-  for (const Segment& tile : tiles) {
-    layout.for_each_piece(tile, [&](Address tensor, Address packed, uint32_t bytes) {
-      const Piece piece{reinterpret_cast<char*>(storing ? packed : tensor),
-                        reinterpret_cast<const char*>(storing ? tensor : packed), bytes};
-      prefetch(piece, storing);
-      stream<Vectors>(waiting[next % kLeadPieces]);
-      waiting[next++ % kLeadPieces] = piece;
-    });
-  }
-  for (size_t i = 0; i < kLeadPieces; ++i) stream<Vectors>(waiting[(next + i) % kLeadPieces]);
+  walk(layout, tiles, storing, [](Slice now, Slice later) { stream<Vectors>(now, later); });
   _mm_sfence();
 }
 
