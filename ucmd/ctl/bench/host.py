@@ -3,7 +3,8 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ucmd import Client, block_hashes
 from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
+from ucmd.ipc.kv_cache import KVCache
 
 LOOKUP_KEYS = (256, 2048)
 BLOCK_BYTES = (2 << 20, 64 << 10)
@@ -41,8 +43,12 @@ def median_microseconds(call: Callable[[], object], expected: object, paced: boo
     return 1e6 * statistics.median(seconds)
 
 
+def lookup_keys(count: int) -> Sequence[bytes]:
+    return block_hashes(np.arange(count), 1, salt="lookup")
+
+
 def lookup_microseconds(socket: Path, count: int, paced: bool) -> float:
-    keys = block_hashes(np.arange(count), 1, salt="lookup")
+    keys = lookup_keys(count)
     with Client(socket, required=True) as client:
         kv = client.register("bench-lookup", [np.zeros((1, 64), np.uint8)])
         kv.store(keys, [0] * count).wait()
@@ -53,20 +59,28 @@ class HostEngine:
     """One side of a copy benchmark. Filling and checking the pool are not timed."""
 
     def __init__(self, socket: Path, workload: Workload) -> None:
+        self._socket = socket
         self._workload = workload
         self._pool = workload.host_pool()
         self._pool[:] = 0
-        self._kv = Client(socket, required=True).register("bench", list(self._pool))
+
+    @cached_property
+    def _kv(self) -> KVCache:
+        """Attaches at first use, so that the first pass starts one second after attaching."""
+        kv = Client(self._socket, required=True).register("bench", list(self._pool))
         time.sleep(_SETTLE_SECONDS)
+        return kv
 
     def store(self, number: int) -> float:
-        keys, ids = self._workload.keys(number), self._workload.shuffled_ids(2 * number)
+        keys, ids = self._workload.keys(number), self._workload.store_ids(number)
         self._workload.fill(self._pool, number, ids)
-        return seconds_for(lambda: self._kv.store(keys, ids).wait(), len(keys))
+        kv = self._kv
+        return seconds_for(lambda: kv.store(keys, ids).wait(), len(keys))
 
     def load(self, number: int) -> float:
-        keys, ids = self._workload.keys(number), self._workload.shuffled_ids(2 * number + 1)
-        seconds = seconds_for(lambda: self._kv.load(keys, ids).wait(), len(keys))
+        keys, ids = self._workload.keys(number), self._workload.load_ids(number)
+        kv = self._kv
+        seconds = seconds_for(lambda: kv.load(keys, ids).wait(), len(keys))
         self._workload.check(self._pool, number, ids)
         return seconds
 

@@ -39,6 +39,12 @@ class Workload:
     def shuffled_ids(self, seed: int) -> list[int]:
         return [int(each) for each in np.random.default_rng(seed).permutation(self.blocks)]
 
+    def store_ids(self, number: int) -> list[int]:
+        return self.shuffled_ids(2 * number)
+
+    def load_ids(self, number: int) -> list[int]:
+        return self.shuffled_ids(2 * number + 1)
+
     def shape(self) -> tuple[int, int, int]:
         """Of a pool: for each piece, one tensor of [block, word]."""
         return PIECES, self.blocks, self.piece_bytes // 8
