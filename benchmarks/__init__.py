@@ -1,0 +1,1 @@
+"""Benchmarks beyond `ucmctl bench`. docs/performance.md gives their method."""

@@ -1,0 +1,1 @@
+"""Measures ucmd and its peers in one run: `python -m benchmarks.peers`."""
