@@ -20,8 +20,16 @@ list(REMOVE_ITEM core_sources ${binding_sources})
 add_library(ucmd_core STATIC ${core_sources})
 target_include_directories(ucmd_core PUBLIC csrc)
 target_compile_options(ucmd_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(ucmd_core PUBLIC Threads::Threads)
+target_link_libraries(ucmd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# The CUDA kernel ships as text inside the module, and is compiled for the GPU that it meets.
+file(READ csrc/client/addressing.h addressing_source)
+file(READ csrc/cuda/copy_kernel.h kernel_source)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  csrc/client/addressing.h csrc/cuda/copy_kernel.h)
+configure_file(csrc/cuda/kernel_source.h.in generated/kernel_source.h @ONLY)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(_native PRIVATE ucmd_core)
 install(TARGETS _native LIBRARY DESTINATION ucmd)

@@ -42,7 +42,9 @@ class Attachment:
             self.session = _native.Session(
                 self.arena, offer["page_bytes"], rings, doorbell, timeout
             )
-            control.call(connection, "locked")
+            welcome = control.call(connection, "locked")
+            self.id: int = welcome["id"]
+            self.token: bytes = welcome["token"]  # Names the attachment on other connections.
             # What is pushed here is undone after the last copy, and before the arena is unmapped.
             self.cleanups = undo.pop_all()
         self._populated = 0

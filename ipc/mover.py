@@ -39,6 +39,9 @@ class Mover:
         for lane in self._lanes:
             lane.close()
 
+    def close(self) -> None:
+        """Frees what the device holds, once the client has detached."""
+
     def _gate(self, storing: bool, groups: Groups, stream: Any) -> tuple[int, object]:
         """What the transfer must wait for, and what must live until it ends."""
         return 0, groups

@@ -4,10 +4,14 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ucmd.ipc.faults import FaultLog
+from ucmd.ipc.faults import FaultLog, log
 from ucmd.ipc.link import Link
 from ucmd.ipc.mover import Mover, host_mover
+
+if TYPE_CHECKING:
+    from ucmd.ipc.cuda.access import GpuAccess
 
 
 class Runtime:
@@ -16,6 +20,7 @@ class Runtime:
     ) -> None:
         self.faults = FaultLog()
         self.closed = False
+        self.gpu_access: GpuAccess | None = None
         self._threads = threads
         self._movers: dict[str, Mover] = {}
         self._lock = threading.Lock()
@@ -38,6 +43,8 @@ class Runtime:
             for mover in self._movers.values():
                 mover.drain()
             self.link.close()
+            for mover in self._movers.values():
+                mover.close()
             self._movers.clear()
 
     def abandon(self) -> None:
@@ -48,9 +55,23 @@ class Runtime:
     def _make_mover(self, device: str) -> Mover:
         if device == "cpu":
             return host_mover(self._threads, self.faults)
-        from ucmd.ipc.torch_mover import TorchMover
+        try:
+            return self._cuda_mover(device)
+        except (ImportError, RuntimeError, OSError) as error:
+            from ucmd.ipc.torch_mover import TorchMover
 
-        return TorchMover(device, self.faults)
+            reason = "install ucmd's `cuda` extra" if isinstance(error, ImportError) else error
+            log.warning("%s uses plain torch copies, which are slower: %s", device, reason)
+            return TorchMover(device, self.faults)
+
+    def _cuda_mover(self, device: str) -> Mover:
+        from ucmd.ipc.cuda.access import GpuAccess
+        from ucmd.ipc.cuda.mover import CudaMover
+
+        if self.gpu_access is None:
+            self.gpu_access = GpuAccess()
+            self.link.subscribe(self.gpu_access)
+        return CudaMover(device, self.faults, self.gpu_access)
 
     def _reap(self) -> None:
         for mover in list(self._movers.values()):

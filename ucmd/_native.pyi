@@ -12,6 +12,11 @@ MAX_POOLS: int
 MAX_DESCRIPTION_BYTES: int
 MAX_BLOCK_BYTES: int
 MAX_RUNS: int
+REGISTRATION_BYTES: int
+KERNEL_SOURCE: str
+ADDRESSING_SOURCE: str
+
+def allocate_from_nodes(nodes: Sequence[int], only: bool, /) -> None: ...
 
 class Mapping:
     def __init__(self, descriptor: int, size: int, /) -> None: ...
@@ -94,6 +99,40 @@ def instruction_sets() -> list[str]: ...
 def cpu_copier(threads: int, instruction_set: str, /) -> Copier: ...
 def packed_copier(move: Callable[[int, bool, int, list[int], memoryview], None], /) -> Copier:
     """Calls move(gate, storing, group, block ids, packed blocks) for each batch."""
+
+class CudaSlot:
+    def __init__(
+        self,
+        stream: int,
+        event: int,
+        staging: int,
+        staging_bytes: int,
+        bounce: int,
+        bounce_bytes: int,
+        host_table: int,
+        device_table: int,
+        table_bytes: int,
+        /,
+    ) -> None: ...
+
+def cuda_copier(
+    device: int,
+    context: int,
+    kernel: int,
+    slots: Sequence[CudaSlot],
+    tuning: tuple[bool, int, int, int, int],
+    /,
+) -> Copier: ...
+def cuda_gate(copier: Copier, stream: int, /) -> int: ...
+def cuda_copy_now(
+    copier: Copier,
+    layout: Layout,
+    storing: bool,
+    segments: Sequence[tuple[int, int, int, int]],
+    arena: int,
+    registered_bytes: int,
+    /,
+) -> None: ...
 
 class Lane:
     def __init__(self, copier: Copier, /) -> None: ...

@@ -49,6 +49,7 @@ struct Handle {
 void bind_common(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_cuda(nb::module_& module);
 
 inline std::span<const std::byte> view_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};

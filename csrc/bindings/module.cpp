@@ -30,6 +30,8 @@ void bind_common(nb::module_& module) {
   module.attr("MAX_BLOCK_BYTES") = kMaxBlockBytes;
   module.attr("MAX_RUNS") = kMaxRuns;
 
+  module.def("allocate_from_nodes", &allocate_from_nodes);
+
   using Self = Handle<Mapping>;
   nb::class_<Self>(module, "Mapping")
       .def("__init__",
@@ -60,4 +62,5 @@ NB_MODULE(_native, module) {
   ucmd::bindings::bind_common(module);
   ucmd::bindings::bind_server(module);
   ucmd::bindings::bind_client(module);
+  ucmd::bindings::bind_cuda(module);
 }

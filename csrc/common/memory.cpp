@@ -1,9 +1,12 @@
 #include "common/memory.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <system_error>
 
@@ -88,6 +91,15 @@ void Mapping::populate(size_t offset, size_t bytes) {
 
 void Mapping::lock() {
   if (mlock(data_, bytes_) != 0) throw_errno("mlock");
+}
+
+void allocate_from_nodes(const std::vector<unsigned>& nodes, bool only) {
+  std::array<uint64_t, 16> mask{};
+  for (const unsigned node : nodes) mask.at(node / 64) |= uint64_t{1} << node % 64;
+  const int mode = only ? MPOL_BIND : MPOL_PREFERRED;
+  if (syscall(SYS_set_mempolicy, mode, mask.data(), 64 * mask.size()) != 0) {
+    throw_errno("set_mempolicy");
+  }
 }
 
 void* map_private(size_t bytes) {

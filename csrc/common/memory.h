@@ -58,6 +58,9 @@ class Mapping {
   pid_t owner_;
 };
 
+// Has the calling thread allocate from these NUMA nodes: only from them, or from the one by choice.
+void allocate_from_nodes(const std::vector<unsigned>& nodes, bool only);
+
 void* map_private(size_t bytes);
 void unmap_private(void* data, size_t bytes);
 

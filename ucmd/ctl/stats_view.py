@@ -17,6 +17,7 @@ _MAX_NAME_CHARACTERS = 200
 def render(stats: dict[str, Any]) -> Group:
     daemon, traffic = stats["daemon"], stats["traffic"]
     uptime = timedelta(seconds=int(daemon["uptime_seconds"]))
+    serving = [pool for pool in stats["hbm"] if pool["state"] == "serving"]
     parts: list[Text | Table] = [
         _text(f"ucmd {daemon['version']} on {daemon['socket']}, pid {daemon['pid']}, up {uptime}"),
         _text(
@@ -27,7 +28,15 @@ def render(stats: dict[str, Any]) -> Group:
         ),
         _table(
             ("Tier", "Used", "Capacity", "Full", "Blocks", "Loaded", "Evicted", "Held"),
-            [_tier_row("DRAM" if stats["dram"]["locked"] else "DRAM (unlocked)", stats["dram"])],
+            [
+                *(_tier_row(f"HBM {pool['gpu']}", pool) for pool in serving),
+                _tier_row("DRAM" if stats["dram"]["locked"] else "DRAM (unlocked)", stats["dram"]),
+            ],
+        ),
+        *(
+            _text(f"HBM {pool['gpu']}: {pool['error'] or pool['state']}")
+            for pool in stats["hbm"]
+            if pool not in serving
         ),
     ]
     if stats["namespaces"]:

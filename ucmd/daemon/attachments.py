@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import secrets
 import socket
 import struct
 import threading
@@ -23,6 +24,8 @@ log = logging.getLogger("ucmd")
 
 _CREDENTIALS = struct.Struct("iII")
 _FLOCK = struct.Struct("hhqqi4x")
+# A killed client's lock drops before its GPU has finished the copies that it had queued.
+_GPU_GRACE_SECONDS = 2.0
 
 
 class Peer(NamedTuple):
@@ -49,6 +52,9 @@ class Attached:
     lock: int
     connection: socket.socket | None  # None once it has hung up.
     since: float = field(default_factory=time.monotonic)
+    token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    uses_gpu: bool = False
+    unlocked_at: float | None = None
 
     def __str__(self) -> str:
         return f"client {self.id} ({printable(self.name)}, pid {self.peer.pid})"
@@ -114,6 +120,21 @@ class Attachments:
                 connection.shutdown(socket.SHUT_RDWR)
             self._rings.hang_up(attached.id)
 
+    def mark_gpu_user(self, token: object) -> None:
+        for attached in self.snapshot():
+            if attached.token == token:
+                attached.uses_gpu = True
+                return
+        raise control.MalformedMessage("no such attachment")
+
+    def notify_gpu_users(self) -> None:
+        """Tells them that the pools have changed."""
+        with self._mutex:
+            for attached in self._by_id.values():
+                if attached.uses_gpu and attached.connection:
+                    with contextlib.suppress(OSError):
+                        control.send(attached.connection, {"notice": "pools"})
+
     def reap(self) -> None:
         faults = dict(self._rings.take_faults())
         for attached in self.snapshot():
@@ -125,9 +146,15 @@ class Attachments:
         with self._mutex:
             if attached.id not in self._by_id or _is_locked(attached.lock):
                 return
+            attached.unlocked_at = attached.unlocked_at or time.monotonic()
+            in_grace = time.monotonic() - attached.unlocked_at < _GPU_GRACE_SECONDS
         self.hang_up(attached)
         with self._mutex:
-            if self._by_id.pop(attached.id, None):
+            if attached.id not in self._by_id:
+                return
+            has_grants = self._rings.hang_up(attached.id)
+            if not (attached.uses_gpu and has_grants and in_grace):
+                del self._by_id[attached.id]
                 self._rings.detach(attached.id)
                 os.close(attached.lock)
                 log.info("%s detached", attached)

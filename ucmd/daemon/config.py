@@ -1,6 +1,7 @@
 """The daemon's settings, from a TOML file and from flags. docs/configuration.md lists them."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,11 +11,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ucmd import _native
 from ucmd.backends.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
+from ucmd.backends.numa import choose_placement
 from ucmd.ipc.control import checked_path, own_sockets
 from ucmd.ipc.text import format_size, parse_size
 
 _MAX_FILE_BYTES = 1 << 20
 _SMALLEST_PAGE_BYTES = 4 << 10
+_GPU = re.compile(r"[0-9]{1,3}|GPU-[0-9a-f-]{36}")
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 
@@ -28,6 +31,8 @@ class Config(BaseModel):
     page_size: Size = 16 << 10
     backing: Backing | None = None
     lock: bool | None = None
+    numa: str = "auto"
+    hbm: dict[str, int] = Field(default_factory=dict)
     policy: str = "lru"
     hold_seconds: float = Field(5.0, gt=0, le=3600)
 
@@ -50,6 +55,29 @@ class Config(BaseModel):
         if size.bit_count() != 1 or not _SMALLEST_PAGE_BYTES <= size <= HUGE_PAGE_BYTES:
             raise ValueError(f"{format_size(size)} is not a power of two from 4 KiB to 2 MiB")
         return size
+
+    @field_validator("numa")
+    @classmethod
+    def _check_numa(cls, setting: str) -> str:
+        choose_placement(setting)
+        return setting.strip().lower()
+
+    @field_validator("hbm", mode="before")
+    @classmethod
+    def _read_pools(cls, pools: object) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for pool in pools if isinstance(pools, list) else [pools] if pools else []:
+            gpu, colon, size = (part.strip() for part in str(pool).partition(":"))
+            if not (colon and _GPU.fullmatch(gpu)):
+                raise ValueError(
+                    f"{pool!r} is not GPU:SIZE, with a GPU's number or UUID, like 0:8G"
+                )
+            if gpu in sizes:
+                raise ValueError(f"GPU {gpu} is given twice")
+            sizes[gpu] = parse_size(size)
+        if len(sizes) > _native.MAX_POOLS:
+            raise ValueError(f"there can be {_native.MAX_POOLS} pools at most, not {len(sizes)}")
+        return sizes
 
     @field_validator("policy")
     @classmethod

@@ -10,6 +10,7 @@ import time
 from typing import NoReturn
 
 from ucmd._native import PROTOCOL_VERSION
+from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments, Peer
 from ucmd.daemon.report import Reporter
 from ucmd.ipc import control
@@ -24,12 +25,18 @@ _REAP_SECONDS = 0.2
 
 class ControlServer:
     def __init__(
-        self, listener: socket.socket, shared: bool, attachments: Attachments, reporter: Reporter
+        self,
+        listener: socket.socket,
+        shared: bool,
+        attachments: Attachments,
+        pools: HbmPools,
+        reporter: Reporter,
     ) -> None:
         """`shared` says that the socket's mode lets other users in on purpose."""
         self._listener = listener
         self._shared = shared
         self._attachments = attachments
+        self._pools = pools
         self._reporter = reporter
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
 
@@ -87,6 +94,10 @@ class ControlServer:
                 control.send(connection, self._reporter.stats())
             case "attach":
                 self._keep_attached(connection, peer)
+            case "gpu":
+                self._attachments.mark_gpu_user(request.get("token"))
+                with self._pools.offer() as (pools, descriptors):
+                    control.send(connection, {"pools": pools}, descriptors)
             case unknown:
                 raise control.MalformedMessage(f"unknown operation {unknown!r:.40}")
 
@@ -94,7 +105,7 @@ class ControlServer:
         attached = self._attachments.admit(connection, peer)
         reason = None
         try:
-            control.send(connection, {"id": attached.id})
+            control.send(connection, {"id": attached.id, "token": attached.token})
             poll = select.poll()
             poll.register(connection, select.POLLIN)
             poll.poll()  # However long it idles.

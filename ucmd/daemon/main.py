@@ -33,6 +33,13 @@ def serve(
     lock: Annotated[
         bool | None, typer.Option(help="Lock the arena in memory. Default: if that is allowed.")
     ] = None,
+    numa: Annotated[
+        str | None, _option("WHERE", "auto (near the GPUs), off, bind:0 or interleave:0-1.")
+    ] = None,
+    hbm: Annotated[
+        list[str] | None,
+        _option("GPU:SIZE", "A pool in a GPU's memory, like 0:8G. Repeat it for more."),
+    ] = None,
     policy: Annotated[str | None, _option("NAME", "The eviction policy.")] = None,
     hold_seconds: Annotated[
         str | None, _option("SECONDS", "How long a lookup protects its blocks. Default: 5.")

@@ -8,18 +8,25 @@ from typing import Any
 
 from ucmd import _native
 from ucmd.backends.arena import Arena
+from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
 
 
 class Reporter:
     def __init__(
-        self, config: Config, arena: Arena, rings: _native.RingServer, attachments: Attachments
+        self,
+        config: Config,
+        arena: Arena,
+        rings: _native.RingServer,
+        attachments: Attachments,
+        pools: HbmPools,
     ) -> None:
         self._config = config
         self._arena = arena
         self._rings = rings
         self._attachments = attachments
+        self._pools = pools
         self._started = time.monotonic()
         self._version = version("ucmd")
 
@@ -41,9 +48,11 @@ class Reporter:
                 "page_bytes": plan.page_bytes,
                 "backing": plan.backing,
                 "locked": self._arena.locked,
+                "numa": self._arena.numa and str(self._arena.numa),
                 "policy": self._config.policy,
                 "holds": native["holds"],
             },
+            "hbm": self._pools.describe(native["tiers"]),
             "ssd": {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0},
             "traffic": native["traffic"],
             "clients": [

@@ -1,7 +1,9 @@
 """The daemon's life, from claiming its socket to freeing its arena."""
 
 import contextlib
+import functools
 import logging
+import os
 import resource
 import signal
 from typing import NoReturn
@@ -9,6 +11,7 @@ from typing import NoReturn
 from ucmd import _native
 from ucmd.backends.arena import create_arena
 from ucmd.backends.arena_plan import plan_arena
+from ucmd.backends.hbm import HbmPools
 from ucmd.backends.segments import NamedSegments
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
@@ -35,13 +38,14 @@ def run(config: Config) -> NoReturn:
         segments = NamedSegments(config.socket)
         segments.reclaim()
         plan = plan_arena(config.dram, config.page_size, config.backing, config.lock)
-        arena = stack.enter_context(create_arena(plan, segments))
-        dram = _native.TierOptions(
-            arena.table_descriptor, plan.pages, plan.page_bytes, config.policy
-        )
+        arena = stack.enter_context(create_arena(plan, segments, config.numa))
+        dram = _tier_options(config, arena.table_descriptor, plan.size)
         rings = _native.RingServer(dram, config.hold_seconds, _GRANT_SECONDS)
         attachments = Attachments(rings, arena)
-        reporter = Reporter(config, arena, rings, attachments)
+        add_tier = functools.partial(_add_pool_tier, config, rings)
+        pools = HbmPools(config.hbm, add_tier, rings, attachments.notify_gpu_users)
+        stack.callback(pools.close)
+        reporter = Reporter(config, arena, rings, attachments, pools)
         listener = stack.enter_context(listen(config.socket, int(config.socket_mode, 8)))
         log.info(
             "serving %s of %s DRAM (%s) on %s",
@@ -50,7 +54,20 @@ def run(config: Config) -> NoReturn:
             plan.backing,
             printable(str(config.socket)),
         )
-        ControlServer(listener, config.socket_mode != "600", attachments, reporter).serve_forever()
+        shared = config.socket_mode != "600"
+        ControlServer(listener, shared, attachments, pools, reporter).serve_forever()
+
+
+def _tier_options(config: Config, table: int, size: int) -> _native.TierOptions:
+    return _native.TierOptions(table, size // config.page_size, config.page_size, config.policy)
+
+
+def _add_pool_tier(config: Config, rings: _native.RingServer, place: int, size: int) -> None:
+    table = os.memfd_create("ucmd-pool-table")  # A pool does not outlive its daemon.
+    try:
+        rings.add_pool(place, _tier_options(config, table, size))
+    finally:
+        os.close(table)
 
 
 def _stop(number: int, frame: object) -> NoReturn:

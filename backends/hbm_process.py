@@ -1,0 +1,49 @@
+"""The child process that owns one GPU's pool, so that a stuck driver cannot stall the daemon.
+
+It makes no CUDA context, which would cost the GPU half a gigabyte.
+"""
+
+import socket
+import sys
+import uuid
+
+from ucmd.ipc import control
+from ucmd.ipc.text import format_size
+
+
+def _create_pool(gpu: str, size: int) -> tuple[control.Message, int]:
+    from ucmd.ipc.cuda.driver import CudaError, allocation_properties, call, cu, device_uuid
+
+    call(cu.cuInit, 0)
+    uuids = [device_uuid(ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]
+    names = [f"GPU-{uuid.UUID(bytes=each)}" for each in uuids]
+    ordinal = int(gpu) if gpu.isdigit() else names.index(gpu) if gpu in names else len(names)
+    if ordinal >= len(names):
+        raise CudaError(f"there is no such GPU among the {len(names)} that the daemon sees")
+    properties = allocation_properties(ordinal)
+    recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    granule = call(cu.cuMemGetAllocationGranularity, properties, recommended)
+    if size < granule:
+        raise CudaError(f"the smallest pool is {format_size(granule)}")
+    size -= size % granule
+    # One more granule is scratch, where each client tests its mapping.
+    handle = call(cu.cuMemCreate, size + granule, properties, 0)
+    descriptor = call(cu.cuMemExportToShareableHandle, handle, properties.requestedHandleTypes, 0)
+    return {"uuid": uuids[ordinal], "pool_bytes": size, "scratch_bytes": granule}, int(descriptor)
+
+
+def main(descriptor: str, gpu: str, size: str) -> None:
+    daemon = socket.socket(fileno=int(descriptor))
+    try:
+        pool, memory = _create_pool(gpu, int(size))
+    except ImportError:
+        control.send(daemon, {"error": "cuda-bindings is missing; install ucmd's `cuda` extra"})
+    except (RuntimeError, OSError) as error:
+        control.send(daemon, {"error": str(error).partition("\n")[0]})
+    else:
+        control.send(daemon, pool, [memory])
+        daemon.recv(1)  # Until the daemon has gone.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

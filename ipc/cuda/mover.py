@@ -1,0 +1,78 @@
+"""Carries out one GPU's transfers with the native copier, and with torch if that fails."""
+
+import threading
+from typing import Any
+
+import torch
+
+from ucmd import _native
+from ucmd.ipc.cuda import copiers
+from ucmd.ipc.cuda.access import GpuAccess
+from ucmd.ipc.cuda.driver import Device
+from ucmd.ipc.cuda.self_test import SelfTest
+from ucmd.ipc.faults import Fault, FaultLog, log
+from ucmd.ipc.mover import Groups, Mover
+from ucmd.ipc.torch_mover import TorchMover, engine_stream
+from ucmd.ipc.transfer import Transfer
+
+
+class CudaMover(Mover):
+    def __init__(self, device: str, faults: FaultLog, access: GpuAccess) -> None:
+        self._torch_device = torch.device(device)
+        self._device = Device(self._torch_device.index)
+        try:
+            with self._device.current():
+                maker = copiers.Copiers(self._device)
+                self._test = SelfTest(maker)
+                tuning, may_register = self._test.choose(copiers.DEFAULT_TUNING)
+                self._copiers = [maker.for_lane(tuning) for _ in range(2)]
+        except BaseException:
+            self._device.close()
+            raise
+        super().__init__(self._copiers[0], self._copiers[1], faults)
+        self._failed = False
+        self._fallback: TorchMover | None = None
+        self._falling_back = threading.Lock()
+        access.add_device(self._test, may_register)
+
+    def submit(
+        self,
+        transfer: _native.Transfer,
+        session: _native.Session,
+        storing: bool,
+        groups: Groups,
+        stream: Any,
+    ) -> Transfer:
+        if not self._failed:
+            try:
+                return super().submit(transfer, session, storing, groups, stream)
+            except RuntimeError as error:
+                self._on_fault(Fault.COPY, str(error))
+        with self._falling_back:
+            self._fallback = self._fallback or TorchMover(str(self._torch_device), self._faults)
+        return self._fallback.submit(transfer, session, storing, groups, stream)
+
+    def reap(self) -> None:
+        super().reap()
+        if self._fallback:
+            self._fallback.reap()
+
+    def drain(self) -> None:
+        super().drain()
+        if self._fallback:
+            self._fallback.drain()
+
+    def close(self) -> None:
+        self._failed = True
+        self._copiers.clear()
+        self._device.close()
+
+    def _gate(self, storing: bool, groups: Groups, stream: Any) -> tuple[int, object]:
+        handle = engine_stream(self._torch_device, stream).cuda_stream
+        return _native.cuda_gate(self._copiers[storing], handle), groups
+
+    def _on_fault(self, fault: Fault, detail: str) -> None:
+        super()._on_fault(fault, detail)
+        if fault is Fault.COPY and not self._failed:
+            self._failed = True
+            log.warning("%s uses plain torch copies from now on", self._torch_device)
