@@ -1,7 +1,11 @@
 """Runs a test's function in a fresh process, which talks back through a pipe."""
 
 import multiprocessing
+import os
+import signal
 import traceback
+
+from support.daemon import stop_process
 
 
 def _main(function, pipe, arguments):
@@ -35,6 +39,12 @@ class Child:
 
     def resume(self, value=None):
         self._pipe.send(value)
+
+    def pause(self):
+        stop_process(self.pid)
+
+    def unpause(self):
+        os.kill(self.pid, signal.SIGCONT)
 
     def kill(self):
         self.process.kill()
