@@ -3,13 +3,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WHEELS ?= build/wheels
+GPU_PYTHON_VERSION ?= 3.12
+OWN_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: install demo test lint format clean
+.PHONY: install demo test test-gpu gpu-wheels lint format clean
 
 install: $(VENV)/.installed
 
@@ -27,6 +30,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# On a machine with a GPU and a CUDA build of torch. It needs no network, given `make gpu-wheels`.
+test-gpu:
+	PATH='$(OWN_PATH)' PYTHON=$(PYTHON) WHEELS=$(WHEELS) tests/gpu/run $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \
+	  --python-version $(GPU_PYTHON_VERSION) -r tests/gpu/requirements.txt cuda-bindings \
+	  $$($(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])')
 
 lint: install
 	$(BIN)/ruff check .
