@@ -73,4 +73,6 @@ def _is_intercepted(module: torch.nn.Module, outermost: bool) -> bool:
     if not outermost:
         hooks += module._forward_hooks.values()
     # transformers leaves hooks of its own behind, which record hidden states.
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
+    )

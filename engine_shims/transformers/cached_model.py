@@ -12,10 +12,13 @@ from ucmd.engine_shims.transformers.architecture import check_architecture, stab
 from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier, Identity
 from ucmd.engine_shims.transformers.request import plain_prompt
+from ucmd.engine_shims.transformers.room import Room
 from ucmd.ipc.client import Client
 from ucmd.ipc.faults import log
 from ucmd.ipc.keys import block_hashes
 from ucmd.ipc.text import printable
+
+_MAX_SPARE_BYTES = 1 << 30
 
 
 class Reuse(NamedTuple):
@@ -47,11 +50,12 @@ class CachedModel:
         self._owns_client = client is None
         self._block_tokens = int(block_tokens)
         self._identifier = Identifier(model, self._client, self._block_tokens)
+        self._room = Room()
         self._thread = threading.local()
         self._reasons_logged: set[str] = set()
         try:
             check_architecture(model)
-            self._identifier.identify()  # Now, so that no request waits for the hashing.
+            self._prepare()
         except Bypass as bypass:
             self._log_once(bypass)
 
@@ -93,15 +97,25 @@ class CachedModel:
         return self.model.generate(**arguments)
 
     def close(self) -> None:
-        """Closes the client, unless it was the caller's."""
+        """Frees the spare memory, and closes the client unless it was the caller's."""
         if self._owns_client:
             self._client.close()
+        self._room = Room()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _prepare(self) -> None:
+        """Does now what the first request would wait for: hashing, and faulting in memory."""
+        samples = self._identifier.identify().samples
+        if samples[0].is_cpu:
+            context = getattr(self.model.config, "max_position_embeddings", _MAX_SPARE_BYTES)
+            whole_context = context * tensors.bytes_per_token(samples)
+            weights = sum(parameter.nbytes for parameter in self.model.parameters())
+            self._room.reserve(min(whole_context, weights // 2, _MAX_SPARE_BYTES))
 
     def _generate_cached(
         self,
@@ -141,7 +155,7 @@ class CachedModel:
         room: list[torch.Tensor] = []
         blocks = identity.kv.lookup(keys)
         if blocks:
-            room = tensors.allocate(identity.samples, prompt_tokens)
+            room = self._room.allocate(identity.samples, prompt_tokens)
             kv = self._client.open(
                 identity.kv.namespace, tensors.as_blocks(room, self._block_tokens)
             )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ucmd.engine_shims.transformers.settings import settings
-from ucmd.engine_shims.transformers.tensors import allocate, as_blocks, probe
+from ucmd.engine_shims.transformers.tensors import as_blocks, probe, zeros
 from ucmd.engine_shims.transformers.weights import WeightsDigest, model_tensors, write_counts
 from ucmd.ipc.client import Client
 from ucmd.ipc.kv_cache import KVCache
@@ -44,6 +44,6 @@ class Identifier:
             if len(self._samples) >= _REMEMBERED_STATES:
                 self._samples.clear()
             samples = self._samples[state] = probe(self._model)
-        blocks = as_blocks(allocate(samples, self._block_tokens), self._block_tokens)
+        blocks = as_blocks(zeros(samples, self._block_tokens), self._block_tokens)
         kv = self._client.register(name, blocks, self._block_tokens, facts=facts)
         return Identity(kv, samples, writes)

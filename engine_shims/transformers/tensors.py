@@ -1,17 +1,14 @@
 """Translates between a DynamicCache's [1, heads, tokens, dim] tensors and the client's blocks."""
 
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import DynamicCache, DynamicLayer, GenerationMixin
 
 from ucmd.engine_shims.transformers.bypass import Bypass
 
-_ALIGNMENT = 64
 _PROBE_TOKENS = 2
 
 # Later releases of transformers renamed the argument.
@@ -60,20 +57,12 @@ def probe(model: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def allocate(like: Sequence[torch.Tensor], tokens: int) -> list[torch.Tensor]:
-    """Uninitialised tensors like these, for `tokens` tokens."""
-    shapes = [(1, tensor.shape[1], tokens, tensor.shape[3]) for tensor in like]
-    if like[0].is_cuda:
-        return [tensor.new_empty(shape) for tensor, shape in zip(like, shapes, strict=True)]
-    # Faulting in small pages takes longer than the copy. numpy asks for huge ones; torch does not.
-    sizes = [tensor[:, :, 0].nbytes * tokens for tensor in like]
-    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-    memory = np.empty(starts.pop() + _ALIGNMENT, np.uint8)
-    memory = memory[-memory.ctypes.data % _ALIGNMENT :]
-    return [
-        torch.from_numpy(memory[start : start + size]).view(tensor.dtype).view(shape)
-        for tensor, shape, start, size in zip(like, shapes, starts, sizes, strict=True)
-    ]
+def zeros(like: Sequence[torch.Tensor], tokens: int) -> list[torch.Tensor]:
+    return [tensor.new_zeros((1, tensor.shape[1], tokens, tensor.shape[3])) for tensor in like]
+
+
+def bytes_per_token(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor[:, :, 0].nbytes for tensor in tensors)
 
 
 def as_blocks(tensors: Sequence[torch.Tensor], block_tokens: int) -> list[torch.Tensor]:

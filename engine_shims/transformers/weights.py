@@ -11,7 +11,7 @@ import torch
 from ucmd.engine_shims.transformers.bypass import Bypass
 
 _CHUNK_BYTES = 16 << 20  # Bounds the host memory that hashing a GPU's weights takes.
-_CHECKSUM_WORDS = 251  # A prime, so that rows or heads that trade places change the sums.
+_CHECKSUM_WORDS = 1021  # A prime, so that rows or heads that trade places change the sums.
 
 Tensors = dict[str, torch.Tensor]
 
@@ -33,7 +33,7 @@ class WeightsDigest:
 
     def of(self, tensors: Tensors) -> str:
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-        distinct = {name: _as_bytes(tensors[name]) for name in first_names.values()}
+        distinct = {name: tensors[name] for name in first_names.values()}
         with self._lock:
             self._refresh(distinct)
             lines = [
@@ -43,12 +43,12 @@ class WeightsDigest:
             ]
         return sha256(b"\n".join(lines)).hexdigest()[:32]
 
-    def _refresh(self, contents: Tensors) -> None:
-        checksums = dict(zip(contents, _checksums(list(contents.values())), strict=True))
+    def _refresh(self, tensors: Tensors) -> None:
+        checksums = dict(zip(tensors, _checksums(list(tensors.values())), strict=True))
         hashed = {n: h for n, h in self._hashed.items() if h.checksum == checksums.get(n)}
-        changed = [name for name in contents if name not in hashed]
+        changed = [name for name in tensors if name not in hashed]
         with ThreadPoolExecutor(min(torch.get_num_threads(), 16)) as pool:
-            digests = pool.map(_digest, (contents[name] for name in changed))
+            digests = pool.map(_digest, (tensors[name] for name in changed))
             for name, digest in zip(changed, digests, strict=True):
                 hashed[name] = _Hashed(checksums[name], digest)
         self._hashed = hashed
@@ -56,8 +56,11 @@ class WeightsDigest:
 
 def model_tensors(model: Any) -> Tensors:
     """Every tensor of the model, by name. Raises Bypass if one cannot be read as plain bytes."""
-    # Only the state dict has a quantiser's scales, and it lacks RoPE's frequencies.
-    tensors = {**model.state_dict(keep_vars=True), **dict(model.named_buffers())}
+    tensors: Tensors = model.state_dict(keep_vars=True)  # It alone has a quantiser's scales.
+    for path, module in model.named_modules():
+        for name, value in itertools.chain(module._buffers.items(), vars(module).items()):
+            if issubclass(type(value), torch.Tensor):
+                tensors[f"{path}.{name}"] = value
     for name, tensor in tensors.items():
         if not _is_plain(tensor):
             raise Bypass(f"the weight {name} is sharded, sparse or packed in a class of its own")
@@ -82,13 +85,13 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _checksums(contents: list[torch.Tensor]) -> list[bytes]:
+def _checksums(tensors: list[torch.Tensor]) -> list[bytes]:
     """Sums of every word, made on the tensors' device at the speed of its memory."""
     pieces, ends = [], [0]
-    for content in contents:
+    for content in map(_as_bytes, tensors):
         summed = len(content) - len(content) % (8 * _CHECKSUM_WORDS)
         size = len(content) - summed
         if summed:
@@ -96,14 +99,14 @@ def _checksums(contents: list[torch.Tensor]) -> list[bytes]:
             words = aligned[:summed].view(torch.int64).view(-1, _CHECKSUM_WORDS)
             pieces.append(words.sum(0).view(torch.uint8))
             size += 8 * _CHECKSUM_WORDS
-        pieces.append(content[summed:])
+        pieces.append(content[summed:].clone())
         ends.append(ends[-1] + size)
     joined = torch.cat(pieces).cpu().numpy().tobytes()
     return [joined[start:end] for start, end in itertools.pairwise(ends)]
 
 
-def _digest(content: torch.Tensor) -> bytes:
+def _digest(tensor: torch.Tensor) -> bytes:
     digest = sha256()
-    for chunk in torch.split(content, _CHUNK_BYTES):
+    for chunk in torch.split(_as_bytes(tensor), _CHUNK_BYTES):
         digest.update(chunk.cpu().numpy().data)
     return digest.digest()

@@ -12,7 +12,7 @@ from ucmd.ctl.demo.prompt import long_prompt
 from ucmd.engine_shims.transformers import CachedModel
 from ucmd.engine_shims.transformers.architecture import check_architecture
 from ucmd.engine_shims.transformers.bypass import Bypass
-from ucmd.engine_shims.transformers.tensors import probe
+from ucmd.engine_shims.transformers.tensors import bytes_per_token, probe
 from ucmd.ipc.client import Client
 
 _NEW_TOKENS = 16
@@ -84,6 +84,6 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
 def _bytes_per_token(name: str, model: Any) -> int:
     try:
         check_architecture(model)
-        return sum(tensor[:, :, 0].nbytes for tensor in probe(model))
+        return bytes_per_token(probe(model))
     except Bypass as bypass:
         raise ValueError(f"{name} cannot be cached: {bypass}; choose another --model") from None
