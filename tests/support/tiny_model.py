@@ -1,0 +1,104 @@
+"""Tiny seeded transformers models, which need no network, and a check of two processes."""
+
+import contextlib
+
+import numpy as np
+import torch
+import transformers
+
+from support.child import Child
+from ucmd import Client, block_hashes
+from ucmd.ctl.private_daemon import private_daemon
+from ucmd.engine_shims.transformers import CachedModel, Reuse, tensors
+from ucmd.engine_shims.transformers.identity import Identifier
+
+TOLERANCE = 1e-4
+VOCABULARY = 256
+
+
+def tiny_model(kind="llama", seed=0, device="cpu", **changes):
+    """Its weights are large enough for the logits to depend on every key and value."""
+    options = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.1,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(kind, **options | changes)
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+
+
+def prompt(tokens, seed=0, device="cpu"):
+    """A longer prompt with the same seed begins with the same tokens."""
+    ids = np.random.default_rng(seed).integers(2, VOCABULARY, tokens)
+    return torch.tensor(ids, device=device)[None]
+
+
+def generate(model, ids, new_tokens=4, **options):
+    """Runs a model or a CachedModel, and keeps the logits."""
+    torch.manual_seed(0)
+    return model.generate(
+        ids, max_new_tokens=new_tokens, return_dict_in_generate=True, output_logits=True, **options
+    )
+
+
+def logits(output):
+    return torch.stack(output.logits).cpu().numpy()
+
+
+def distance(ours, theirs):
+    return np.abs(ours - theirs).max()
+
+
+def store_zeros(model, client, ids, salt):
+    """Stores blocks of zeros as if the model had computed them for these tokens."""
+    identity = Identifier(model, client, 16).identify()
+    blocks = tensors.as_blocks(tensors.zeros(identity.samples, 16), 16)
+    keys = block_hashes(ids[0], 16, salt)
+    kv = client.open(identity.kv.namespace, blocks)
+    assert kv.store(keys, [0] * len(keys)).wait() == len(keys)
+
+
+def _compute_prefix(pipe, socket, device):
+    torch.set_num_threads(1)
+    model = tiny_model(device=device)
+    with Client(socket, required=True) as client:
+        cached = CachedModel(model, client)
+        generate(cached, prompt(100, device=device))
+        store_zeros(model, client, prompt(100, device=device), "zeroed")
+    return cached.last_reuse, logits(generate(model, prompt(120, device=device)))
+
+
+def _reuse_prefix(pipe, socket, device):
+    torch.set_num_threads(1)
+    with Client(socket, required=True) as client:
+        cached = CachedModel(tiny_model(device=device), client)
+        control = logits(generate(cached, prompt(120, device=device), salt="zeroed"))
+        warm = logits(generate(cached, prompt(120, device=device)))
+    return cached.last_reuse, warm, control
+
+
+def _in_child(function, *arguments):
+    with contextlib.ExitStack() as stack:
+        child = Child(function, *arguments)
+        stack.callback(child.kill)
+        return child.receive()
+
+
+def check_two_processes(device):
+    """One process computes a prefix on the device, and another continues from it there."""
+    with private_daemon("--dram", "64M") as socket:
+        first, cold = _in_child(_compute_prefix, socket, device)
+        second, warm, control = _in_child(_reuse_prefix, socket, device)
+    assert first == Reuse(loaded_tokens=0, stored_tokens=96), first
+    assert second == Reuse(loaded_tokens=96, stored_tokens=16), second
+    assert distance(warm, cold) < TOLERANCE, distance(warm, cold)
+    assert distance(control, cold) > 100 * TOLERANCE, distance(control, cold)

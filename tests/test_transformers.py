@@ -1,0 +1,437 @@
+"""The transformers shim, against a real daemon."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+from support.daemon import eventually
+from support.tiny_model import (
+    TOLERANCE,
+    check_two_processes,
+    distance,
+    generate,
+    logits,
+    prompt,
+    store_zeros,
+    tiny_model,
+)
+from ucmd import Client, KVCache
+from ucmd.engine_shims.transformers import CachedModel, Reuse, tensors
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+LONGROPE = {
+    "rope_type": "longrope",
+    "factor": 8.0,
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 8,
+    "long_factor": [4.0] * 8,
+    "original_max_position_embeddings": 64,
+}
+MLA = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 2,
+}
+
+
+@pytest.fixture
+def client(daemon):
+    with Client(daemon.socket, required=True) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request, cleanups):
+    """On a busy machine, a tiny model's threads spend their time waiting for each other."""
+    if "smollm2" not in request.node.name:
+        cleanups.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cached(client):
+    return CachedModel(tiny_model(), client)
+
+
+def checked(cached, ids, new_tokens=4, tolerance=TOLERANCE, salt=None, **options):
+    """Generates with and without the cache, compares, and returns what the cache did."""
+    ours = generate(cached, ids, new_tokens, salt=salt, **options)
+    plain = generate(cached.model, ids, new_tokens, **options)
+    assert distance(logits(ours), logits(plain)) <= tolerance
+    assert torch.equal(ours.sequences, plain.sequences)
+    return cached.last_reuse
+
+
+class OnPut(transformers.generation.BaseStreamer):
+    """Acts when the first new token comes."""
+
+    def __init__(self, action):
+        self.action, self.puts = action, 0
+
+    def put(self, tokens):
+        self.puts += 1
+        if self.puts == 2:
+            self.action()
+
+    def end(self):
+        pass
+
+
+def load_smollm2():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+
+
+def reuse_smollm2(pipe, socket):
+    with Client(socket, required=True) as client:
+        cached = CachedModel(load_smollm2(), client)
+        control = logits(generate(cached, prompt(4096 + 16), 1, salt="zeroed"))
+        warm = logits(generate(cached, prompt(4096 + 16), 1))
+    return cached.last_reuse, warm, control
+
+
+def test_smollm2_continues_in_a_process_that_never_saw_the_prompt(start_daemon, start_child):
+    daemon, model = start_daemon(dram="512M"), load_smollm2()
+    with Client(daemon.socket, required=True) as client:
+        generate(CachedModel(model, client), prompt(4096), 1)
+        store_zeros(model, client, prompt(4096), "zeroed")
+    cold = logits(generate(model, prompt(4096 + 16), 1))
+    reuse, warm, control = start_child(reuse_smollm2, daemon.socket).receive()
+    assert reuse == Reuse(loaded_tokens=4096, stored_tokens=16)
+    assert distance(warm, cold) < TOLERANCE
+    assert distance(control, cold) > 1
+
+
+def test_two_processes_share_a_model_built_from_a_config():
+    check_two_processes("cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attn_implementation": "eager"}),
+        ("llama", {"rope_parameters": YARN}),
+        ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
+        ("gpt2", {}),
+        ("bloom", {}),
+        ("deepseek_v3", MLA),
+    ],
+)
+def test_other_architectures_continue_from_a_prefix(client, kind, changes):
+    cached = CachedModel(tiny_model(kind, **changes), client)
+    assert checked(cached, prompt(50)) == Reuse(0, 48)
+    assert checked(cached, prompt(70)) == Reuse(48, 16)
+
+
+def test_only_the_rest_of_the_prompt_is_computed_and_always_its_last_token(cached):
+    computed = []
+    cached.model.register_forward_hook(
+        lambda _, args, kwargs, output: computed.append(kwargs["input_ids"].shape[1]),
+        with_kwargs=True,
+    )
+    for length in (64, 64, 70, 32, 5, 1):
+        generate(cached, prompt(length), 1)
+    assert computed == [64, 1, 6, 1, 5, 1]
+    assert checked(cached, prompt(64)) == Reuse(63, 0)
+
+
+def test_the_next_turn_reuses_the_generated_tokens(cached, monkeypatch):
+    hints, store = [], KVCache.store
+    monkeypatch.setattr(KVCache, "store", lambda *a, **k: hints.append(k) or store(*a, **k))
+    first_turn = cached.generate(prompt(40), max_new_tokens=40, do_sample=True, task="chat")
+    assert cached.last_reuse == Reuse(0, 64)  # The 80th token has no keys yet.
+    assert hints[-1] == {"task": "chat", "decoded": 2}
+    second_turn = torch.cat([first_turn, prompt(10, seed=1)], dim=1)
+    assert checked(cached, second_turn, do_sample=True) == Reuse(64, 16)
+
+
+def test_it_takes_a_tokenizers_output_and_a_generation_config(cached):
+    inputs = {"input_ids": prompt(40), "attention_mask": torch.ones(1, 40, dtype=torch.long)}
+    config = transformers.GenerationConfig(max_new_tokens=3, repetition_penalty=1.5)
+    plain = cached.model.generate(**inputs, generation_config=config)
+    for loaded in (0, 32):
+        with torch.inference_mode():
+            assert torch.equal(cached.generate(**inputs, generation_config=config), plain)
+        assert cached.last_reuse.loaded_tokens == loaded
+
+
+def test_a_returned_cache_survives_later_requests_and_can_be_continued(cached):
+    for seed in (0, 1):
+        generate(cached, prompt(40, seed))
+    cache = generate(cached, prompt(40), 1)[tensors.CACHE_ARGUMENT]
+    assert checked(cached, prompt(40, seed=1)).loaded_tokens == 32
+    mask = torch.ones(1, 50, dtype=torch.long)
+    ours = generate(
+        cached.model, prompt(50), attention_mask=mask, **{tensors.CACHE_ARGUMENT: cache}
+    )
+    assert distance(logits(ours), logits(generate(cached.model, prompt(50)))) < TOLERANCE
+
+
+def test_threads_share_one_cached_model(cached):
+    def twice(seed):
+        return [checked(cached, prompt(20 + 16 * seed, seed)) for _ in range(2)]
+
+    with ThreadPoolExecutor(4) as pool:
+        reuses = list(pool.map(twice, range(8)))
+    assert reuses == [[Reuse(0, n), Reuse(n, 0)] for n in range(16, 129, 16)]
+
+
+def test_a_prefix_longer_than_the_arena_hits_in_part(start_daemon):
+    with Client(start_daemon(dram="2M").socket) as client:
+        cached = CachedModel(tiny_model(head_dim=512), client)
+        stored = checked(cached, prompt(400)).stored_tokens
+        assert 0 < stored < 400
+        assert checked(cached, prompt(400)).loaded_tokens == stored
+
+
+def test_salts_share_nothing(cached):
+    loaded = [checked(cached, prompt(40), salt=s).loaded_tokens for s in ("a", "b", None, "a")]
+    assert loaded == [0, 0, 0, 32]
+
+
+def test_the_weights_name_a_model_and_its_path_does_not(client, tmp_path):
+    def loaded_from(folder, seed):
+        tiny_model(seed=seed).save_pretrained(tmp_path / folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        return checked(CachedModel(model, client), prompt(40)).loaded_tokens
+
+    assert [loaded_from("a", 0), loaded_from("b", 0), loaded_from("a", 1)] == [0, 32, 0]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"rope_parameters": YARN}, {"rms_norm_eps": 0.1}, {"hidden_act": "gelu"}],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_the_same_weights_with_another_config_miss(cached, client, changes):
+    checked(cached, prompt(40))
+    assert checked(CachedModel(tiny_model(**changes), client), prompt(40)) == Reuse(0, 32)
+
+
+def attention(model):
+    return model.model.layers[0].self_attn
+
+
+def swap_two_rows(model):
+    rows = attention(model).k_proj.weight.data
+    rows[[0, 1]] = rows[[1, 0]]
+
+
+EDITS = {
+    "new state": lambda model: model.load_state_dict(tiny_model(seed=1).state_dict()),
+    "one element through data": lambda model: attention(model).v_proj.weight.data[3, 5].add_(1),
+    "last element": lambda model: attention(model).v_proj.weight.data[-1, -1].add_(1),
+    "small tensor": lambda model: model.model.layers[0].input_layernorm.weight.data.mul_(2),
+    "rows swapped": swap_two_rows,
+    "rope buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(2),
+    "attribute": lambda model: setattr(attention(model), "scaling", 1.0),
+    "loose tensor": lambda model: setattr(attention(model), "offset", torch.ones(3)),
+    "dtype": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_model_edited_in_memory_moves_to_another_namespace(cached, client, edit):
+    checked(cached, prompt(40))
+    EDITS[edit](cached.model)
+    assert checked(cached, prompt(60)) == Reuse(0, 48)
+    assert checked(cached, prompt(60)) == Reuse(48, 0)
+    assert checked(CachedModel(tiny_model(), client), prompt(60)) == Reuse(32, 16)
+
+
+@pytest.mark.parametrize("edit", ["new state", "attribute"])
+def test_nothing_is_stored_if_the_model_changes_during_a_request(cached, daemon, edit):
+    generate(cached, prompt(20), 20, streamer=OnPut(lambda: EDITS[edit](cached.model)))
+    assert cached.last_reuse == Reuse(0, 0)
+    assert daemon.dram()["blocks"] == 0
+
+
+class LowRank(torch.nn.Module):
+    """Keeps its scale and its switch in plain attributes, under the names that PEFT uses."""
+
+    def __init__(self, base_layer):
+        super().__init__()
+        self.base_layer = base_layer
+        self.down = torch.nn.Linear(base_layer.in_features, 4)
+        self.up = torch.nn.Linear(4, base_layer.out_features)
+        self.scaling, self._disable_adapters = {"default": 1.0}, False
+
+    def forward(self, x):
+        scale = 0 if self._disable_adapters else self.scaling["default"]
+        return self.base_layer(x) + scale * self.up(self.down(x))
+
+
+def test_each_state_of_an_adapter_has_its_own_blocks(cached):
+    checked(cached, prompt(40))
+    adapter = attention(cached.model).v_proj = LowRank(attention(cached.model).v_proj).eval()
+    loaded = []
+    for scale, disabled in [(1.0, False), (2.0, False), (1.0, True), (1.0, False)]:
+        adapter.scaling["default"], adapter._disable_adapters = scale, disabled
+        loaded.append(checked(cached, prompt(40)).loaded_tokens)
+    assert loaded == [0, 0, 0, 32]
+
+
+def test_autocast_has_its_own_blocks(cached):
+    checked(cached, prompt(40))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert checked(cached, prompt(40), 1, tolerance=0) == Reuse(0, 32)
+        assert checked(cached, prompt(40), 1, tolerance=0.1) == Reuse(32, 0)
+    assert checked(cached, prompt(40)) == Reuse(32, 0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"rope_parameters": DYNAMIC, "max_position_embeddings": 64}, {"rope_parameters": LONGROPE}],
+    ids=["dynamic", "longrope"],
+)
+def test_length_dependent_rope_is_cached_only_below_its_threshold(client, changes):
+    def fresh():
+        return CachedModel(tiny_model(**changes), client)
+
+    assert checked(fresh(), prompt(40)) == Reuse(0, 32)
+    assert checked(fresh(), prompt(40)) == Reuse(32, 0)
+    assert checked(fresh(), prompt(40), 50) == Reuse(32, 0)
+    assert "RoPE" in checked(fresh(), prompt(100), 1).bypassed
+
+
+def own_cache(model):
+    return {tensors.CACHE_ARGUMENT: transformers.DynamicCache(config=model.config)}
+
+
+UNSERVED_CALLS = {
+    "batch": lambda model: {"inputs": torch.cat([prompt(40), prompt(40, seed=1)])},
+    "attention_mask": lambda model: {"attention_mask": (torch.arange(40) > 2).long()[None]},
+    "padding tokens": lambda model: {"pad_token_id": int(prompt(40)[0, 0])},
+    "beam search": lambda model: {"num_beams": 2},
+    "num_return_sequences": lambda model: {"num_return_sequences": 2, "do_sample": True},
+    "assisted": lambda model: {"prompt_lookup_num_tokens": 2},
+    "inputs_embeds": lambda model: {"inputs_embeds": model.model.embed_tokens(prompt(40, 1))},
+    "position_ids": lambda model: {"position_ids": 2 * torch.arange(40)[None]},
+    tensors.CACHE_ARGUMENT: own_cache,
+    "cache_implementation": lambda model: {"cache_implementation": "static"},
+    "prefill_chunk_size": lambda model: {"prefill_chunk_size": 8},
+    "use_cache": lambda model: {"use_cache": False},
+    "output_hidden_states": lambda model: {"output_hidden_states": True},
+}
+
+
+def test_calls_that_cannot_be_served_give_the_ordinary_result(cached, client, daemon, caplog):
+    store_zeros(cached.model, client, prompt(32), None)
+    for reason, make in UNSERVED_CALLS.items():
+        outputs = []
+        for model in (cached, cached.model, cached):
+            options = make(cached.model)
+            outputs.append(generate(model, options.pop("inputs", prompt(40)), 12, **options))
+        assert distance(logits(outputs[0]), logits(outputs[1])) == 0, reason
+        assert reason in cached.last_reuse.bypassed
+        assert caplog.text.count(f"{cached.last_reuse.bypassed}\n") == 1
+    assert daemon.dram()["blocks"] == 2
+    assert checked(cached, prompt(40, seed=2)) == Reuse(0, 32)
+
+
+def steered():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output + 1)
+    return model
+
+
+def patched():
+    model = tiny_model()
+    model.model.layers[0].mlp.forward = lambda states: states
+    return model
+
+
+def with_unused_buffer(buffer):
+    model = tiny_model()
+    model.model.register_buffer("unused", buffer)
+    return model
+
+
+def encoder_decoder():
+    config = transformers.T5Config(
+        vocab_size=256, d_model=32, d_ff=32, num_layers=1, decoder_start_token_id=0
+    )
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def multimodal():
+    vision = transformers.CLIPVisionConfig(hidden_size=24, num_hidden_layers=1, image_size=32)
+    config = transformers.LlavaConfig(text_config=tiny_model().config, vision_config=vision)
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+UNSERVED_MODELS = {
+    "sliding-window": lambda: tiny_model("mistral", sliding_window=8),
+    "recurrent": lambda: tiny_model("mamba"),
+    "encoder-decoder": encoder_decoder,
+    "multimodal": multimodal,
+    "not causal": lambda: tiny_model(is_causal=False),
+    "training mode": lambda: tiny_model(attention_dropout=0.5).train(),
+    "forward hook": steered,
+    "replaced forward": patched,
+    "cpu and meta": lambda: with_unused_buffer(torch.empty(1, device="meta")),
+    "sparse": lambda: with_unused_buffer(torch.eye(2).to_sparse()),
+}
+
+
+def test_models_that_cannot_be_served_give_the_ordinary_result(client, daemon):
+    for reason, make in UNSERVED_MODELS.items():
+        assert reason in checked(CachedModel(make(), client), prompt(40), tolerance=0).bypassed
+    assert daemon.dram()["blocks"] == 0
+
+
+def test_with_no_daemon_it_generates_and_later_it_caches(directory, start_daemon, monkeypatch):
+    monkeypatch.setenv("UCM_SOCKET", str(directory / "late.sock"))
+    with CachedModel(tiny_model()) as cached:
+        assert checked(cached, prompt(40), tolerance=0) == Reuse(0, 0)
+        daemon = start_daemon(socket=directory / "late.sock")
+        eventually(lambda: checked(cached, prompt(40)) == Reuse(32, 0))
+    eventually(lambda: not daemon.stats()["clients"])
+
+
+def test_a_daemon_killed_between_lookup_and_load_costs_only_the_hit(cached, daemon, monkeypatch):
+    checked(cached, prompt(40))
+    load = KVCache.load
+
+    def kill_then_load(*arguments):
+        daemon.end(signal.SIGKILL)
+        return load(*arguments)
+
+    monkeypatch.setattr(KVCache, "load", kill_then_load)
+    assert checked(cached, prompt(60), tolerance=0) == Reuse(0, 0)
+
+
+def test_a_load_that_falls_short_is_used_as_far_as_it_got(cached, monkeypatch):
+    checked(cached, prompt(70))
+    load = KVCache.load
+    monkeypatch.setattr(KVCache, "load", lambda kv, keys, ids: load(kv, keys[:1], ids[:1]))
+    assert checked(cached, prompt(70)).loaded_tokens == 16
+
+
+def test_a_daemon_killed_while_generating_costs_only_the_store(cached, daemon):
+    checked(cached, prompt(40))
+    ours = generate(cached, prompt(60), streamer=OnPut(lambda: daemon.end(signal.SIGKILL)))
+    assert cached.last_reuse == Reuse(32, 0)
+    assert distance(logits(ours), logits(generate(cached.model, prompt(60)))) < TOLERANCE
+
+
+def test_bad_arguments_are_refused_before_any_work(cached):
+    never = OnPut(lambda: pytest.fail("it generated"))
+    with pytest.raises(TypeError, match="model that can generate, not str"):
+        CachedModel("gpt2")
+    with pytest.raises(TypeError, match="Client, not str"):
+        CachedModel(cached.model, "ucmd.sock")
+    with pytest.raises(ValueError, match="block_tokens must be at least 1"):
+        CachedModel(cached.model, block_tokens=0)
+    with pytest.raises(TypeError, match="salt must be str or bytes"):
+        generate(cached, prompt(40), salt=1, streamer=never)
+    with pytest.raises(ValueError, match="task label has at most"):
+        generate(cached, prompt(40), task="x" * 1000, streamer=never)
