@@ -14,6 +14,10 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ.pop("UCM_SOCKET", None)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "install: builds the package and installs it afresh")
+
+
 @pytest.fixture
 def cleanups():
     with contextlib.ExitStack() as stack:

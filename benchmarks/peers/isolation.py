@@ -9,7 +9,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-_ENVIRONMENT = {"DO_NOT_TRACK": "1", "MC_TCP_BIND_ADDRESS": "127.0.0.1", "GLOG_minloglevel": "3"}
+_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "MC_STORE_CLIENT_METRIC": "0",
+    "MC_LOG_LEVEL": "ERROR",
+}
 _MARK = "UCMD_BENCH_ISOLATED"
 _START_SECONDS = 60
 
