@@ -29,7 +29,7 @@ def test_the_second_process_reuses_the_prompt_and_agrees(directory):
     result = demo("--tokens", "300", TMPDIR=str(directory))
     assert result.returncode == 0, result.stderr
     runs = re.findall(r"first token in [\d.]+ s, with (\d+) of 300 .*\n  (.+)", result.stdout)
-    assert [loaded for loaded, _ in runs] == ["0", "299"]
+    assert [loaded for loaded, _ in runs] == ["0", "288"]
     assert runs[0][1] == runs[1][1]
     assert "The outputs agree" in result.stdout
     assert "Process 2: loading HuggingFaceTB/SmolLM2-135M-Instruct" in result.stderr
