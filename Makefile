@@ -11,8 +11,10 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
+  groups_and_shards against_a_model bad_clients daemon_faults host_copier))
 
-.PHONY: install demo test test-gpu gpu-wheels lint format clean
+.PHONY: install demo test test-sanitizers test-gpu gpu-wheels lint format clean
 
 install: $(VENV)/.installed
 
@@ -31,9 +33,13 @@ demo: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+test-sanitizers: install
+	scripts/test-sanitized $(BIN)/python address,undefined $(SANITIZED_TESTS)
+	scripts/test-sanitized $(BIN)/python thread $(SANITIZED_TESTS)
+
 # On a machine with a GPU and a CUDA build of torch. It needs no network, given `make gpu-wheels`.
 test-gpu:
-	PATH='$(OWN_PATH)' PYTHON=$(PYTHON) WHEELS=$(WHEELS) tests/gpu/run $(ARGS)
+	PATH='$(OWN_PATH)' scripts/test-gpu $(PYTHON) $(WHEELS) $(ARGS)
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \

@@ -1,0 +1,57 @@
+"""These tests run against a double of the driver, or with UCMD_TEST_GPU=real, against a GPU."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.daemon import eventually
+from support.gpu import REAL, RemoteGpuEngine
+
+HERE = Path(__file__).parent
+collect_ignore_glob = ["test_double_*.py" if REAL else "test_hardware.py"]
+
+
+@pytest.fixture(scope="session")
+def double_directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("double")
+    flags = ["-std=c++20", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
+    library = ["-Wl,-soname,libcuda.so.1", "-o", directory / "libcuda.so.1"]
+    sources = [f"-I{HERE.parents[1] / 'csrc'}", *HERE.glob("double/*.cpp")]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *library, *sources], check=True)
+    return directory
+
+
+@pytest.fixture(autouse=True)
+def violations(request, monkeypatch, tmp_path):
+    """Gives the double to every process that the test starts, and fails if one misuses it."""
+    record = tmp_path / "violations"
+    record.touch()
+    if not REAL:
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(request.getfixturevalue("double_directory")))
+        monkeypatch.setenv("CUDA_DOUBLE_VIOLATIONS", str(record))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield record
+    assert record.read_text() == ""
+
+
+@pytest.fixture
+def start_gpu_engine(start_child, monkeypatch):
+    def start(socket, env=(), **options):
+        with monkeypatch.context() as patch:
+            for name, value in dict(env).items():
+                patch.setenv(name, value)
+            return RemoteGpuEngine(start_child, socket, **options)
+
+    return start
+
+
+@pytest.fixture
+def start_with_pools(start_daemon):
+    def start(*pools, **options):
+        daemon = start_daemon(*(f"--hbm={pool}" for pool in pools), **options)
+        eventually(lambda: all(pool["state"] != "starting" for pool in daemon.stats()["hbm"]), 60)
+        return daemon
+
+    return start

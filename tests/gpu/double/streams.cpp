@@ -1,0 +1,178 @@
+// Streams, events, copies and the kernel, which is the very source that a GPU runs.
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "cuda/copy_kernel.h"
+#include "machine.h"
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::shared_ptr<Stream> stream_of(void* handle) {
+  const auto found = machine().streams.find(handle);
+  if (found == machine().streams.end()) violation(kInvalidHandle, "the default stream, or none");
+  if (found->second->context != &current_context()) {
+    violation(kInvalidHandle, "a stream of another context");
+  }
+  return found->second;
+}
+
+Event& event_of(void* handle) {
+  if (!machine().events.contains(handle)) violation(kInvalidHandle, "no such event");
+  return *machine().events[handle];
+}
+
+void enqueue(void* handle, Work work) {
+  const auto stream = stream_of(handle);
+  stream->queue.push_back(std::move(work));
+  ++stream->queued;
+}
+
+void run_next(Stream& stream) {
+  if (Clock::now() < stream.queue.front().not_before) return;
+  const Work work = std::move(stream.queue.front());
+  stream.queue.pop_front();
+  ++stream.finished;
+  for (const auto& allocation : work.uses) {
+    if (allocation->freed) violation(kIllegalAddress, "use after free");
+  }
+  if (work.run) work.run();
+}
+
+void run_kernel(ucmd::KernelArguments job, unsigned blocks, unsigned threads, Context* context) {
+  context_stack.push_back(context);
+  const std::shared_ptr<void> pop(nullptr, [](void*) { context_stack.pop_back(); });
+  Work seen;
+  const auto* first_run =
+      reinterpret_cast<ucmd::Run*>(reach(job.runs, job.run_count * sizeof(ucmd::Run), seen));
+  const auto* first_tile = reinterpret_cast<ucmd::Segment*>(
+      reach(job.tiles, job.tile_count * sizeof(ucmd::Segment), seen));
+  std::vector<ucmd::Run> runs(first_run, first_run + job.run_count);
+  std::vector<ucmd::Segment> tiles(first_tile, first_tile + job.tile_count);
+
+  // Check every address, then point the tables at the memory behind them.
+  const unsigned word = job.alignment >= 16 ? 16 : job.alignment >= 4 ? 4 : 1;
+  auto checked = [&](Address address, size_t bytes) {
+    if ((address | bytes) % word != 0) violation(kIllegalAddress, "a misaligned access");
+    return Address(reach(address, bytes, seen));
+  };
+  for (ucmd::Segment& tile : tiles) {
+    for (const ucmd::Run& run : runs) {
+      if (run.offset >= tile.offset + tile.bytes || run.offset + run.bytes <= tile.offset) continue;
+      checked(run.address + run.block_stride * tile.block_id, run.bytes);
+    }
+    tile.address = checked(tile.address, tile.bytes);
+  }
+  for (ucmd::Run& run : runs) run.address = checked(run.address, run.bytes);
+  if (is_broken("kernel_result")) --job.tile_count;
+  job.runs = Address(runs.data());
+  job.tiles = Address(tiles.data());
+  for (unsigned block = blocks; block-- > 0;) {
+    for (unsigned thread = 0; thread < threads; ++thread)
+      ucmd::copy_tiles(job, block, blocks, thread);
+  }
+}
+
+}  // namespace
+
+DRIVER_CALL(cuStreamCreateWithPriority, (void** handle, unsigned flags, int), {
+  if (flags != 1) violation(kInvalidValue, "a stream that waits for the default stream");
+  const auto stream = std::make_shared<Stream>(Stream{&current_context()});
+  machine().streams[*handle = stream.get()] = stream;
+})
+DRIVER_CALL(cuStreamDestroy_v2, (void* handle), {
+  if (!stream_of(handle)->queue.empty()) violation(kInvalidHandle, "work was never waited for");
+  machine().streams.erase(handle);
+})
+DRIVER_CALL(cuStreamIsCapturing, (void* handle, int* status), {
+  stream_of(handle);
+  *status = 0;
+})
+DRIVER_CALL(cuStreamSynchronize, (void* handle), {
+  forbid_during_capture();
+  for (const auto stream = stream_of(handle); !stream->queue.empty();) {
+    std::this_thread::sleep_until(stream->queue.front().not_before);
+    run_next(*stream);
+  }
+})
+
+DRIVER_CALL(cuEventCreate, (void** handle, unsigned), {
+  auto event = std::make_unique<Event>(Event{&current_context()});
+  *handle = event.get();
+  machine().events[*handle] = std::move(event);
+})
+DRIVER_CALL(cuEventDestroy_v2, (void* handle), {
+  event_of(handle);
+  machine().events.erase(handle);
+})
+DRIVER_CALL(cuEventRecord, (void* handle, void* stream), {
+  Event& event = event_of(handle);
+  if (event.context != &current_context()) violation(kInvalidHandle, "another context's event");
+  event.stream = stream_of(stream);
+  event.position = event.stream->queued;
+})
+// Each query runs one piece of work, so a caller that stops asking too soon sees old bytes.
+DRIVER_CALL(cuEventQuery, (void* handle), {
+  forbid_during_capture();
+  const Event& event = event_of(handle);
+  if (!event.stream || event.stream->finished >= event.position) return;
+  run_next(*event.stream);
+  throw Failure{kNotReady};
+})
+
+DRIVER_CALL(cuMemcpyAsync, (Address to, Address from, size_t bytes, void* stream), {
+  Work work;
+  work.run = [target = reach(to, bytes, work), source = reach(from, bytes, work), bytes] {
+    std::memcpy(target, source, bytes);
+  };
+  enqueue(stream, std::move(work));
+})
+DRIVER_CALL(cuMemcpyBatchAsync_v2,
+            (Address * to, Address* from, size_t* sizes, size_t count, const int* attributes,
+             size_t* starts, size_t attribute_count, void* stream),
+            {
+              if (count == 0 || attribute_count != 1 || starts[0] != 0 || attributes[0] != 1) {
+                violation(kInvalidValue, "attributes that do not give stream order to every copy");
+              }
+              Work work;
+              std::vector<std::tuple<char*, char*, size_t>> copies;
+              for (size_t i = is_broken("batch_result"); i < count; ++i) {
+                copies.emplace_back(reach(to[i], sizes[i], work), reach(from[i], sizes[i], work),
+                                    sizes[i]);
+              }
+              std::ranges::reverse(copies);  // A batch has no order.
+              work.run = [copies] {
+                for (const auto& [target, source, bytes] : copies)
+                  std::memcpy(target, source, bytes);
+              };
+              enqueue(stream, std::move(work));
+            })
+
+DRIVER_CALL(cuModuleLoadData, (void** module, const char* image), {
+  if (std::memcmp(image, "\177ELF", 4) != 0) violation(kInvalidImage, "not a cubin");
+  machine().modules[*module = new char] = &current_context();
+})
+DRIVER_CALL(cuModuleUnload, (void* module), {
+  if (machine().modules.erase(module) == 0) violation(kInvalidHandle, "no such module");
+})
+DRIVER_CALL(cuModuleGetFunction, (void** function, void* module, const char* name), {
+  if (std::strcmp(name, "ucmd_copy") != 0) throw Failure{kNotFound};
+  *function = module;
+})
+DRIVER_CALL(cuLaunchKernel,
+            (void* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
+             unsigned, unsigned, void* stream, void** parameters, void**),
+            {
+              Context* context = &current_context();
+              if (machine().modules[function] != context) violation(kInvalidHandle, "function");
+              if (blocks == 0 || threads == 0 || threads > 1024) violation(kInvalidValue, "grid");
+              const auto job = *static_cast<ucmd::KernelArguments*>(parameters[0]);
+              const auto start = Clock::now() + std::chrono::minutes(is_broken("slow_kernel"));
+              enqueue(stream, {{}, [=] { run_kernel(job, blocks, threads, context); }, start});
+            })
+
+// For the tests: a long kernel of the engine's.
+DRIVER_CALL(doubleStall, (void* stream, int milliseconds),
+            { enqueue(stream, {{}, {}, Clock::now() + std::chrono::milliseconds(milliseconds)}); })
