@@ -26,7 +26,7 @@ class Attachment:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as borrowed:
             connection = control.connect(candidates, max(timeout, _HANDSHAKE_SECONDS))
             self._socket = undo.enter_context(connection)
-            self.path = Path(connection.getpeername())
+            self.path = connection.path
             descriptors: list[int] = []
             borrowed.callback(control.close_all, descriptors)
             offer = control.call(connection, "attach", descriptors)

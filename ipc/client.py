@@ -42,7 +42,7 @@ class Client:
         self._candidates = candidate_sockets(socket)
         self._timeout = timeout
         self._copy_threads = copy_threads
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._closed = False
         self._runtime: Runtime | None = None
         self._start(required)
@@ -128,7 +128,7 @@ class Client:
         return self._runtime
 
     def _forked(self) -> None:
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         if self._runtime:
             self._finalizer.detach()
             self._runtime.abandon()

@@ -69,13 +69,18 @@ def candidate_sockets(path: SocketPath | None) -> list[Path]:
     return [checked_path(chosen)] if chosen else [*own_sockets(), SERVICE_SOCKET]
 
 
-def connect(candidates: Sequence[Path], timeout: float) -> socket.socket:
+class Connection(socket.socket):
+    path: Path  # As this process sees it: in a container, the daemon's own name for it is no use.
+
+
+def connect(candidates: Sequence[Path], timeout: float) -> Connection:
     failures = []
     for path in candidates:
         if is_squatted(path):
             failures.append(f"{path} (its directory belongs to another user)")
             continue
-        connection = socket.socket(socket.AF_UNIX)
+        connection = Connection(socket.AF_UNIX)
+        connection.path = path
         connection.settimeout(timeout)
         try:
             connection.connect(str(path))
@@ -137,7 +142,7 @@ def close_all(descriptors: list[int]) -> None:
 
 
 def call(
-    connection: socket.socket, op: str, descriptors: list[int] | None = None, **fields: object
+    connection: Connection, op: str, descriptors: list[int] | None = None, **fields: object
 ) -> Message:
     """Sends a request, and returns the daemon's reply."""
     try:
@@ -147,12 +152,10 @@ def call(
         reply = receive(connection, descriptors=descriptors)
     except OSError as error:
         raise DaemonUnavailable(
-            f"the ucmd daemon at {connection.getpeername()} does not answer ({error})"
+            f"the ucmd daemon at {connection.path} does not answer ({error})"
         ) from error
     if "error" in reply:
-        raise DaemonUnavailable(
-            f"the ucmd daemon at {connection.getpeername()} refuses: {reply['error']}"
-        )
+        raise DaemonUnavailable(f"the ucmd daemon at {connection.path} refuses: {reply['error']}")
     return reply
 
 

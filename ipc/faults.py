@@ -19,7 +19,7 @@ class Fault(IntEnum):
 class FaultLog:
     def __init__(self) -> None:
         self.socket = ""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may close the client.
         self._counts: Counter[str] = Counter()
         self._logged: set[Fault] = set()
 

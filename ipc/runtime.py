@@ -23,7 +23,7 @@ class Runtime:
         self.gpu_access: GpuAccess | None = None
         self._threads = threads
         self._movers: dict[str, Mover] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may close the client.
         self.link = Link(candidates, timeout, required, self.faults, self._reap)
 
     def mover(self, device: str) -> Mover | None:

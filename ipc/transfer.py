@@ -60,16 +60,25 @@ class Lane:
         self, transfer: _native.Transfer, session: _native.Session, gate: int, keep_alive: object
     ) -> Transfer:
         self.reap()
-        with self._lock:
+        try:
             self._pending.append((transfer, keep_alive))
             self._native.submit(transfer, session, gate)
-        return Transfer(transfer, self)
+            return Transfer(transfer, self)
+        except BaseException:  # After Ctrl-C here, the caller would have nothing to wait on.
+            transfer.cancel()
+            transfer.wait(math.inf)
+            raise
 
     def reap(self) -> None:
+        # A signal handler may close the client while its own thread has the lock, so never wait.
+        if not self._lock.acquire(blocking=False):
+            return
         finished = []
-        with self._lock:
+        try:
             while self._pending and self._pending[0][0].done():
                 finished.append(self._pending.popleft())
+        finally:
+            self._lock.release()
         for transfer, _ in finished:
             _, fault, detail = transfer.result()
             if fault:

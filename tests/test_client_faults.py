@@ -204,3 +204,17 @@ def test_a_cancelled_transfer_stops_and_says_how_far_it_got(daemon, start_engine
         assert (engine.pool.read(slice(count, None)) == POISON).all()
     else:
         assert engine.load(keys) == count
+
+
+def _close_from_a_signal_handler(pipe, socket):
+    for _ in range(30):
+        engine = Engine(socket, blocks=4, block_bytes=4096)
+        signal.signal(signal.SIGALRM, lambda *_, client=engine.client: client.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        while engine.client.connected:
+            engine.kv.store(prompt(1, 4), range(4)).wait()
+    return "closed"
+
+
+def test_a_signal_handler_may_close_the_client_in_any_call(daemon, start_child):
+    assert start_child(_close_from_a_signal_handler, daemon.socket).receive(60) == "closed"

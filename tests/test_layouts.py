@@ -131,3 +131,12 @@ def test_a_transfer_keeps_its_tensors_alive(daemon, client):
     kv.store(prompt(2, 1), [0]).wait()  # Stores run in order.
     assert kv.load(KEYS, range(4)).wait() == 4
     assert (target == 7).all()
+
+
+def test_a_tensor_whose_memory_has_moved_is_refused(daemon):
+    tensor = torch.zeros(4, 1024)
+    with Client(daemon.socket) as client:
+        kv = client.register("model", [tensor])
+        tensor.share_memory_()
+        with pytest.raises(ValueError, match="memory has moved"):
+            kv.load([bytes(16)], [0])

@@ -22,7 +22,7 @@ def _neighbour(pipe: Connection) -> None:
     pipe.send(None)
     while pipe.recv():
         steps, deadline = [], time.monotonic() + _LONGEST_SECONDS
-        while not pipe.poll() and (start := time.monotonic()) < deadline:
+        while not (steps and pipe.poll()) and (start := time.monotonic()) < deadline:
             tensor.add_(1).sum().item()
             steps.append(time.monotonic() - start)
         pipe.recv()
@@ -33,6 +33,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     context.Process(target=_neighbour, args=(theirs,), daemon=True).start()
+    theirs.close()
     tensor = torch.zeros(4, 1024, device="cuda")
     pipe.recv()
 

@@ -80,6 +80,7 @@ BlockId BlockIndex::erase(BlockId id) {
   }
   slots_[gap] = {};
   --size_;
+  if (id == shortcut_from_) shortcut_from_ = kNone;
 
   const BlockId parent = block.parent;
   if (parent != kNone) --blocks_[parent].children;
@@ -89,13 +90,19 @@ BlockId BlockIndex::erase(BlockId id) {
 
 void BlockIndex::link(BlockId child, BlockId parent) {
   if (blocks_[child].parent != kNone || child == parent) return;
-  if (blocks_[child].children > 0) {
-    for (BlockId above = parent; above != kNone; above = blocks_[above].parent) {
-      if (above == child) return;
-    }
-  }
+  if (blocks_[child].children > 0 && root_of(parent) == child) return;
   blocks_[child].parent = parent;
   ++blocks_[parent].children;
+}
+
+// Joining many short parts of one prefix would be quadratic if each walked all the way up.
+BlockId BlockIndex::root_of(BlockId block) {
+  BlockId top = block;
+  for (BlockId above = block; above != kNone; above = blocks_[top].parent) {
+    top = above == shortcut_from_ ? shortcut_to_ : above;
+  }
+  shortcut_from_ = block;
+  return shortcut_to_ = top;
 }
 
 void BlockIndex::place(Slot slot) {

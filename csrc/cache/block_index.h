@@ -62,12 +62,15 @@ class BlockIndex {
     return static_cast<uint32_t>(scramble(hash, group));
   }
   size_t mask() const { return slots_.size() - 1; }
+  BlockId root_of(BlockId block);
   void place(Slot slot);
 
   HugeVector<Block> blocks_;
   HugeVector<Slot> slots_;  // Linear probing, at most half full.
   BlockId first_free_ = kNone;
   size_t size_ = 0;
+  BlockId shortcut_from_ = kNone;  // A block, and one of its ancestors.
+  BlockId shortcut_to_ = kNone;
 };
 
 }  // namespace ucmd

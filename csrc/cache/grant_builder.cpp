@@ -43,8 +43,9 @@ Verdict GrantBuilder::acquire() {
   };
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> not_at_home;
+  const size_t end = std::min(chain_.keys.size(), home_allowance());
   uint32_t position = 0;
-  for (; position < chain_.keys.size(); ++position) {
+  for (; position < end; ++position) {
     if (entry_in(0, position) == kNone) {
       verdict = Verdict::kEnd;
       break;
@@ -71,11 +72,12 @@ Verdict GrantBuilder::reserve() {
   Stake& dram = grant_.stakes[0];
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> missing;
+  const size_t most_missing = std::min(allowances_[0].blocks, home_allowance());
   uint32_t position = 0;
   for (; position < chain_.keys.size(); ++position) {
     const BlockId found = allowances_[0].found[position];
     if (dram.tier->entry_of(found, chain_.shard) == kNone) {
-      if (missing.size() == allowances_[0].blocks) {
+      if (missing.size() == most_missing) {
         if (position == 0) verdict = Verdict::kBusy;
         break;
       }
@@ -91,6 +93,11 @@ Verdict GrantBuilder::reserve() {
   }
   if (has_home_pool_) fill_home_pool(std::move(missing));
   return verdict;
+}
+
+// A grant with more blocks than this would leave a gap in the home pool's copy of the prefix.
+size_t GrantBuilder::home_allowance() const {
+  return has_home_pool_ && allowances_[1].blocks > 0 ? allowances_[1].blocks : SIZE_MAX;
 }
 
 // The pool takes as many of the blocks as it has room for; the transfer does not depend on it.

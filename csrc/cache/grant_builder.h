@@ -22,6 +22,7 @@ class GrantBuilder {
     std::vector<BlockId> found;
   };
 
+  size_t home_allowance() const;
   void fill_home_pool(std::vector<uint32_t> positions);
 
   const Chain& chain_;

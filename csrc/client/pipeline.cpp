@@ -3,6 +3,18 @@
 #include <thread>
 
 namespace ucmd {
+namespace {
+
+// A load fills its home pool from the tensors, which is right only if each key has its own block.
+bool overwrites_itself(const Transfer::Order& order) {
+  return !order.storing && std::ranges::any_of(order.block_ids, [](std::vector<uint32_t> ids) {
+    std::erase(ids, kNoBlock);
+    std::ranges::sort(ids);
+    return std::ranges::adjacent_find(ids) != ids.end();
+  });
+}
+
+}  // namespace
 
 Pipeline::Pipeline(const Transfer::Order& order, const Transfer& transfer, const Routes& routes,
                    Copier& copier, Transfer::Result& result)
@@ -22,7 +34,7 @@ Pipeline::Pipeline(const Transfer::Order& order, const Transfer& transfer, const
     if (pool.device != copier.device()) continue;
     places_.at(pool.place) = {pool.address, pool.bytes};
     request_.readable_pools |= 1u << pool.place;
-    if (pool.home) request_.home_pool = pool.place;
+    if (pool.home && !overwrites_itself(order)) request_.home_pool = pool.place;
   }
   batch_.storing = order.storing;
   batch_.gate = order.gate;

@@ -54,8 +54,8 @@ void CudaCopier::start(size_t slot, const Batch& batch) {
 }
 
 void CudaCopier::finish(size_t slot) {
-  const ContextScope scope(context_);
   try {
+    const ContextScope scope(context_);
     while (!slots_[slot].await_briefly()) {
     }
   } catch (...) {

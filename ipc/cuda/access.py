@@ -75,7 +75,7 @@ class _Worker:
                 cu.cuMemHostUnregister(address)
 
     def _run(self) -> None:
-        announced = False
+        announced = warned = False
         while True:
             with self._changed:
                 registering = announced and not self.registration_over.is_set()
@@ -88,7 +88,10 @@ class _Worker:
                 try:
                     self._refresh_pools()
                     announced = True
-                except OSError:
+                except OSError as error:
+                    if not warned:
+                        log.info("the GPU's set-up waits for the daemon: %s", error)
+                    warned = True
                     time.sleep(_PAUSE_SECONDS * 100)
                     self.refresh()
             elif registering:

@@ -5,6 +5,7 @@ import subprocess
 from support.daemon import eventually
 from support.engine import prompt
 from support.gpu import GpuEngine, await_registration, capture_log
+from support.tiny_model import check_two_processes
 from ucmd import Client
 
 
@@ -85,3 +86,7 @@ def test_an_engines_own_dtypes_and_allocator(daemon, start_child, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     log = start_child(_engine_dtypes, daemon.socket).receive()
     assert log == ["registered 64 MiB of the arena with CUDA"]
+
+
+def test_a_second_process_skips_its_prefill_on_the_gpu():
+    check_two_processes("cuda")

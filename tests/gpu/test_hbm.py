@@ -34,6 +34,20 @@ def test_another_process_hits_in_the_pool_and_dram_has_it_too(
     assert _pool(daemon)["loaded_blocks"] == 70
 
 
+def _load_into_one_block(engine, keys):
+    return engine.kv.load(keys, [0] * len(keys)).wait()
+
+
+def test_a_load_that_overwrites_itself_does_not_reach_the_pool(
+    start_with_pools, start_gpu_engine, start_engine
+):
+    daemon = start_with_pools("0:32M")
+    engine = start_gpu_engine(daemon.socket)
+    assert start_engine(daemon.socket).store(prompt(1, 10)) == 10
+    assert engine(_load_into_one_block, prompt(1, 10)) == 10
+    assert engine("load", prompt(1, 10)) == 10
+
+
 def _churn(engine, seed):
     chance = random.Random(seed)
     loaded = 0

@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +38,10 @@ class Interference(NamedTuple):
 def await_registration(client: Client) -> None:
     """Until the arena has been registered, copies take the slower bounce buffer."""
     access = client._runtime.gpu_access if client._runtime else None
-    if access and access.current and access.tests:
-        access.current.registration_over.wait(_SET_UP_SECONDS)
+    if not (access and access.current and access.tests):
+        raise RuntimeError("the CUDA copier is not in use, so there is nothing to measure")
+    if not access.current.registration_over.wait(_SET_UP_SECONDS):
+        raise RuntimeError(f"registering the arena took over {_SET_UP_SECONDS} s")
 
 
 class GpuEngine:
@@ -99,17 +102,19 @@ class GpuEngine:
         for _ in range(timings):
             alone = _device_seconds(multiply)
             stop = threading.Event()
-            loader = threading.Thread(target=load_until, args=(stop,))
-            loader.start()
-            try:
-                ratios.append(_device_seconds(multiply) / alone)
-            finally:
-                stop.set()
-                loader.join()
+            with ThreadPoolExecutor(1) as thread:
+                loader = thread.submit(load_until, stop)
+                try:
+                    ratios.append(_device_seconds(multiply) / alone)
+                finally:
+                    stop.set()
+                loader.result()
         return Interference(statistics.median(ratios) - 1, speed(self._workload, load_seconds))
 
     def close(self) -> None:
         self._client.close()
+        if self._client.faults:
+            raise RuntimeError(f"some transfers fell short: {self._client.faults}")
 
     def _pattern(self, number: int) -> torch.Tensor:
         words = self._pool.numel()
