@@ -1,0 +1,131 @@
+"""Weights are identified by what they are, and never by where they are."""
+
+import json
+import os
+import shutil
+import time
+
+import psutil
+import pytest
+
+from ucmd.engine_shims.fingerprint import FingerprintError, fingerprint, fingerprint_in_background
+
+SIZE = 8 << 20
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(bytes(SIZE))
+    return folder
+
+
+def flip_a_byte_and_keep_the_time(path):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size - 1)
+        file.write(b"\x01")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def bytes_read_by(work):
+    before = psutil.Process().io_counters().read_chars
+    work()
+    return psutil.Process().io_counters().read_chars - before
+
+
+def test_a_copy_is_the_same_model_whatever_lies_beside_it(model):
+    copy = shutil.copytree(model, model.with_name("a copy"))
+    for name in ("README.md", "tokenizer.json", "optimizer.pt"):
+        (copy / name).write_text("unrelated")
+    assert fingerprint(copy) == fingerprint_in_background(model).result()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "parts/0.safetensors"])
+def test_one_changed_byte_is_another_model(model, name):
+    (model / "parts").mkdir()
+    (model / "parts/0.safetensors").write_bytes(bytes(100))
+    index = {"weight_map": {"embedding": "parts/0.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    before = fingerprint(model)
+    flip_a_byte_and_keep_the_time(model / name)
+    assert fingerprint(model) != before
+
+
+def test_every_part_of_a_split_file_counts(tmp_path):
+    first, second = (tmp_path / f"model-0000{n}-of-00002.gguf" for n in (1, 2))
+    first.write_bytes(bytes(10))
+    second.write_bytes(bytes(10))
+    before = fingerprint(first)
+    flip_a_byte_and_keep_the_time(second)
+    assert fingerprint(first) != before
+
+
+def test_weights_are_read_once_until_they_change(model, tmp_path):
+    time.sleep(2.1)  # Nothing is remembered of a file that has only just been written.
+
+    def four_ranks():
+        assert len({f.result() for f in [fingerprint_in_background(model) for _ in range(4)]}) == 1
+
+    assert SIZE <= bytes_read_by(four_ranks) < 2 * SIZE
+    assert bytes_read_by(lambda: fingerprint(model)) < SIZE / 8
+    before = fingerprint(model)
+    (entry,) = (tmp_path / "cache/ucmd").glob("*/*")
+    entry.write_text(entry.read_text()[:20])
+    assert fingerprint(model) == before
+    flip_a_byte_and_keep_the_time(model / "model.safetensors")
+    assert fingerprint(model) != before
+
+
+def test_it_works_with_nowhere_to_remember(model, monkeypatch):
+    expected = fingerprint(model)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(model / "config.json"))
+    assert fingerprint(model) == expected
+
+
+@pytest.mark.parametrize("how", ["written", "moved", "linked"])
+def test_weights_replaced_while_the_engine_loads_are_not_identified(model, how):
+    other, link = shutil.copytree(model, model.with_name("other")), model.with_name("current")
+    link.symlink_to(model)
+    started = time.time()
+    assert fingerprint(link, unchanged_since=started)
+    time.sleep(0.05)
+    if how == "written":
+        flip_a_byte_and_keep_the_time(model / "model.safetensors")
+    elif how == "moved":
+        shutil.rmtree(model)
+        other.rename(model)
+    else:
+        link.unlink()
+        link.symlink_to(other)
+    with pytest.raises(FingerprintError, match="changed after the engine began"):
+        fingerprint(link, unchanged_since=started)
+
+
+def test_a_hub_name_is_its_commit(model, tmp_path):
+    hub = tmp_path / "hub"
+    repository = hub / "models--org--name"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit in (("main", "a" * 40), ("next", "b" * 40)):
+        snapshot = repository / "snapshots" / commit
+        snapshot.mkdir(parents=True)
+        (repository / "refs" / branch).write_text(commit)
+        for file in model.iterdir():
+            (snapshot / file.name).symlink_to(file)
+    assert fingerprint("org/name", hub_cache=str(hub)) == "hub:" + "a" * 40
+    assert fingerprint("org/name", "next", hub_cache=str(hub)) == fingerprint(snapshot)
+    (snapshot / "model.safetensors").unlink()
+    (snapshot / "model.safetensors").write_bytes(b"fine-tuned")
+    assert fingerprint("org/name", "next", hub_cache=str(hub)).startswith("files:")
+
+
+def test_what_cannot_be_identified_says_why(model):
+    for name in ("org/never-downloaded", "/no/such/folder", "s3://bucket/model"):
+        with pytest.raises(FingerprintError, match="neither a path nor"):
+            fingerprint_in_background(name).result()
+    (model / "model.safetensors").unlink()
+    with pytest.raises(FingerprintError, match="no weights file"):
+        fingerprint(model)
