@@ -47,7 +47,8 @@ class KVCache:
             )
         self._device = devices[0]
         self._writable = all(part.writable for part in parts)
-        self._movable = [part for part in parts if hasattr(part.tensor, "data_ptr")]
+        self._movable = [part.tensor for part in parts if hasattr(part.tensor, "data_ptr")]
+        self._addresses = [tensor.data_ptr() for tensor in self._movable]
         layouts = [group.native() if group else None for group in groups]
         self._binding = _native.Binding(self._spec, shard_number(namespace, shard), layouts)
         if runtime := client._live_runtime():
@@ -145,12 +146,11 @@ class KVCache:
             raise ValueError("this cache was opened with no tensors, so it can only look up")
         if not (storing or self._writable):
             raise ValueError("cannot load into a read-only array")
-        for part in self._movable:
-            if part.tensor.data_ptr() != part.address:
-                raise ValueError(
-                    "a tensor's memory has moved since it was registered, "
-                    "as share_memory_() and resize_() do; register it again"
-                )
+        if self._addresses != [tensor.data_ptr() for tensor in self._movable]:
+            raise ValueError(
+                "a tensor's memory has moved since it was registered, "
+                "as share_memory_() and resize_() do; register it again"
+            )
         if parent is None and isinstance(keys, BlockHashes):
             parent = keys.parent
         transfer = self._binding.prepare(
