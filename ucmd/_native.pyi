@@ -34,7 +34,16 @@ class Mapping:
 def policy_names() -> list[str]: ...
 
 class TierOptions:
-    def __init__(self, table: int, pages: int, page_bytes: int, policy: str, /) -> None: ...
+    def __init__(
+        self,
+        table: int,
+        pages: int,
+        page_bytes: int,
+        policy: str,
+        /,
+        history: int | None = None,
+        may_decline: bool = False,
+    ) -> None: ...
 
 class RingServer:
     def __init__(self, dram: TierOptions, hold_seconds: float, grant_seconds: float, /) -> None: ...
@@ -44,7 +53,41 @@ class RingServer:
     def add_pool(self, place: int, options: TierOptions, /) -> None: ...
     def disable_pool(self, place: int, /) -> None: ...
     def take_faults(self) -> list[tuple[int, str]]: ...
+    def drain_recorder(self, keep_recording: bool, /) -> tuple[list[dict[str, Any]], int]:
+        """Returns (notes, how many were dropped)."""
     def stats(self) -> dict[str, Any]: ...
+
+# The simulator
+
+class Trace:
+    def add(
+        self, milliseconds: float, task: bytes, block_bytes: int, decoded: int, ids: list[int], /
+    ) -> None: ...
+    @property
+    def requests(self) -> int: ...
+    @property
+    def requested_blocks(self) -> int: ...
+    @property
+    def unique_blocks(self) -> int: ...
+    @property
+    def unique_bytes(self) -> int: ...
+
+class Replay:
+    def __init__(
+        self,
+        trace: Trace,
+        policy: str,
+        pages: int,
+        page_bytes: int,
+        history: int | None,
+        may_decline: bool,
+        /,
+    ) -> None: ...
+    def advance(self, requests: int, /) -> int: ...
+    @property
+    def hit_blocks(self) -> int: ...
+    @property
+    def history_bytes(self) -> int: ...
 
 # The client's side
 

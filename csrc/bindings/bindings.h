@@ -48,6 +48,7 @@ struct Handle {
 
 void bind_common(nb::module_& module);
 void bind_server(nb::module_& module);
+void bind_simulator(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_cuda(nb::module_& module);
 

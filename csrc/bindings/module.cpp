@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // A forked child leaks its parent's objects on purpose.
   ucmd::bindings::bind_common(module);
   ucmd::bindings::bind_server(module);
+  ucmd::bindings::bind_simulator(module);
   ucmd::bindings::bind_client(module);
   ucmd::bindings::bind_cuda(module);
 }

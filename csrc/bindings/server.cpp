@@ -26,6 +26,8 @@ nb::dict to_dict(const TierStats& tier) {
   dict["blocks"] = tier.blocks;
   dict["evicted_blocks"] = tier.evicted_blocks;
   dict["loaded_blocks"] = tier.loaded_blocks;
+  dict["history_bytes"] = tier.history_bytes;
+  dict["history_limit_bytes"] = tier.history_limit_bytes;
   return dict;
 }
 
@@ -69,13 +71,40 @@ nb::dict stats_of(RingServer& server) {
   return dict;
 }
 
+nb::dict to_dict(const Recorder::Note& note) {
+  constexpr const char* kKinds[] = {"lookup", "load", "store"};
+  nb::dict dict;
+  dict["kind"] = kKinds[static_cast<size_t>(note.kind)];
+  dict["seconds"] = std::chrono::duration<double>(note.time.time_since_epoch()).count();
+  dict["namespace"] = nb::bytes(&note.space, sizeof(Hash));
+  dict["block_bytes"] = note.position_bytes;
+  dict["keys"] = nb::bytes(note.keys.data(), note.keys.size() * sizeof(Hash));
+  dict["parent"] = nb::bytes(note.parent ? &*note.parent : nullptr, note.parent ? sizeof(Hash) : 0);
+  dict["keys_before"] = note.keys_before;
+  dict["decoded_keys"] = note.decoded_keys;
+  dict["task"] = nb::bytes(note.task.data(), note.task.size());
+  return dict;
+}
+
+nb::tuple drain_recorder(RingServer& server, bool keep_recording) {
+  const Recorder::Batch batch = [&] {
+    const ReleasedGil unlocked;
+    return server.drain_recorder(keep_recording);
+  }();
+  nb::list notes;
+  for (const Recorder::Note& note : batch.notes) notes.append(to_dict(note));
+  return nb::make_tuple(notes, batch.dropped);
+}
+
 }  // namespace
 
 void bind_server(nb::module_& module) {
   module.def("policy_names", &policy_names);
 
   nb::class_<TierOptions>(module, "TierOptions")
-      .def(nb::init<int, uint32_t, uint32_t, std::string>());
+      .def(nb::init<int, uint32_t, uint32_t, std::string, std::optional<uint64_t>, bool>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("history").none() = nb::none(),
+           nb::arg("may_decline") = false);
 
   nb::class_<RingServer>(module, "RingServer")
       .def(
@@ -89,6 +118,7 @@ void bind_server(nb::module_& module) {
       .def("add_pool", &RingServer::add_pool, WithoutGil())
       .def("disable_pool", &RingServer::disable_pool, WithoutGil())
       .def("take_faults", &RingServer::take_faults)
+      .def("drain_recorder", &drain_recorder)
       .def("stats", &stats_of);
 }
 

@@ -25,6 +25,7 @@ Cache::Cache(const CacheOptions& options)
     : tiers_{std::make_unique<Tier>(options.dram)},
       holds_(dram(), options.hold_lifetime),
       matcher_(dram()),
+      requests_(dram()),
       grant_lifetime_(options.grant_lifetime) {
   dram().on_withdraw = [this](const Block& block, const Entry& entry) {
     namespaces_.entry_removed(entry.key.space, entry.key.bytes);
@@ -67,13 +68,14 @@ void Cache::count(Attachment& client, uint64_t Traffic::* counter, uint64_t amou
 }
 
 void Cache::record_match(Attachment& client, Namespace& space, const Request& request,
-                         size_t requested, uint32_t longest, Time now) {
+                         std::span<const Hash> keys, uint32_t longest, Time now) {
   if (!(request.flags & kUncounted)) {
     count(client, &Traffic::lookups, 1);
-    count(client, &Traffic::requested_blocks, requested);
+    count(client, &Traffic::requested_blocks, keys.size());
     count(client, &Traffic::hit_blocks, longest);
     space.hit_blocks += longest;
   }
+  requests_.looked_up(space, keys, matcher_, request.flags & kUncounted, now);
   if (longest == 0) return;
   holds_.add(matcher_.use(space), request.flags & kHoldUntilUsed ? client.id : kNone, now);
 }
@@ -81,8 +83,13 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
 Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
                    std::vector<Placement>& placements) {
   const Namespace& space = space_of(client, request);
-  const Chain chain{space, request.group, request.shard, keys,
-                    request.flags & kHasParent ? &request.parent : nullptr};
+  const Chain chain{space,
+                    request.group,
+                    request.shard,
+                    keys,
+                    request.flags & kHasParent ? &request.parent : nullptr,
+                    request,
+                    now};
   const auto& groups = space.spec.groups;
   if (request.group >= groups.size() || request.shard >= groups[0].shard_bytes.size() ||
       chain.block_bytes() == 0) {
@@ -111,6 +118,7 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   if (grant.storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
 
   const Reply reply{verdict, grant.count};
+  requests_.granted(client.id, chain, grant);
   if (grant.count > 0) {
     // Other shards may have yet to load, so no one shard's transfer uses a hold up.
     if (groups[0].shard_bytes.size() == 1) holds_.transferred(client.id, grant.stakes[0].claims);

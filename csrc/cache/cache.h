@@ -7,6 +7,7 @@
 #include "cache/grant.h"
 #include "cache/holds.h"
 #include "cache/matcher.h"
+#include "cache/requests.h"
 
 namespace ucmd {
 
@@ -57,7 +58,7 @@ class Cache {
     Namespace& space = space_of(client, request);
     const uint32_t longest = matcher_.run(space, keys);
     answer(Reply{.count = longest, .id = longest > 0 ? holds_.next_id() : 0}, matcher_.usable());
-    record_match(client, space, request, keys.size(), longest, now);
+    record_match(client, space, request, keys, longest, now);
   }
   // Serves a kAcquire or a kReserve.
   Reply grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
@@ -73,6 +74,7 @@ class Cache {
   void disable_pool(Place place);
 
   Holds& holds() { return holds_; }
+  Recorder& recorder() { return requests_.recorder(); }
   Tier* tier(Place place) { return place < kMaxPlaces ? tiers_[place].get() : nullptr; }
   const Namespaces& namespaces() const { return namespaces_; }
   const std::map<AttachmentId, Attachment>& attachments() const { return attachments_; }
@@ -82,8 +84,8 @@ class Cache {
   Tier& dram() { return *tiers_[kDram]; }
   static Namespace& space_of(const Attachment& client, const Request& request);
   void count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount);
-  void record_match(Attachment& client, Namespace& space, const Request& request, size_t requested,
-                    uint32_t longest, Time now);
+  void record_match(Attachment& client, Namespace& space, const Request& request,
+                    std::span<const Hash> keys, uint32_t longest, Time now);
   uint32_t publish(Attachment& client, Grant& grant);
 
   std::array<std::unique_ptr<Tier>, kMaxPlaces> tiers_;
@@ -91,6 +93,7 @@ class Cache {
   Namespaces namespaces_;
   Holds holds_;
   Matcher matcher_;
+  Requests requests_;
   Duration grant_lifetime_;
   Time next_stale_grant_ = Time::max();
   std::map<AttachmentId, Attachment> attachments_;

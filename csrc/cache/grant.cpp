@@ -4,6 +4,30 @@
 
 namespace ucmd {
 
+bool Chain::in_first_shard() const {
+  const auto earlier = std::span(space.spec.groups[group].shard_bytes).first(shard);
+  return std::ranges::all_of(earlier, [](uint32_t bytes) { return bytes == 0; });
+}
+
+Stretch Chain::stretch(const Tier& tier, std::span<const BlockId> blocks) const {
+  const uint64_t end = uint64_t{request.first_position} + blocks.size();
+  return {.group = group_id(),
+          .linked = linked(),
+          .keys = keys.first(blocks.size()),
+          .blocks = blocks,
+          .block_bytes = tier.padded(space.group_bytes[group]),
+          .position_bytes = tier.padded(space.position_bytes),
+          .keys_before = request.first_position,
+          .keys_after = static_cast<uint32_t>(std::max<uint64_t>(request.transfer_keys, end) - end),
+          .now = now};
+}
+
+StoreHints Chain::hints() const {
+  return {.task = {request.task.begin(), std::ranges::find(request.task, '\0')},
+          .decoded_keys = request.decoded_keys,
+          .begins = request.first_position == 0 && group == 0};
+}
+
 BlockId Stake::claim_next(const Chain& chain, BlockId found) {
   BlockIndex& index = tier->index();
   const Hash& key = chain.keys[claims.size()];
@@ -31,11 +55,19 @@ void Stake::pin_for_reading(uint32_t position, EntryId entry) {
 
 size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
   const uint32_t bytes = chain.block_bytes();
-  if (bytes > tier->capacity_bytes()) return 0;
+  if (bytes > tier->capacity_bytes() || claims.empty()) return 0;
+  tier->policy().offered(chain.stretch(*tier, claims), chain.hints());
   // Evicting for the whole batch first lets the freed pages merge, so the copies are long.
-  tier->make_room(positions.size() * tier->pages_for(bytes));
-  size_t reserved = 0;
+  uint64_t admitted = 0;
   for (const uint32_t position : positions) {
+    // A pool holds only copies, and a block that has some shards is of no use without the rest.
+    const bool optional = place == kDram && !tier->index()[claims[position]].resident();
+    const uint64_t pages = (admitted + 1) * tier->pages_for(bytes);
+    if (!tier->make_room(pages, optional ? claims[position] : kNone)) break;
+    ++admitted;
+  }
+  size_t reserved = 0;
+  for (const uint32_t position : positions.first(admitted)) {
     const Hash* parent = position > 0 ? &chain.keys[position - 1] : chain.parent;
     const EntryId entry = tier->create({chain.space.spec.digest, chain.keys[position],
                                         parent && chain.linked() ? *parent : Hash{}, chain.group,

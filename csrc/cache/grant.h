@@ -15,11 +15,18 @@ struct Chain {
   uint16_t shard;
   std::span<const Hash> keys;
   const Hash* parent;  // The key before keys[0], or null.
+  const Request& request;
+  Time now;
 
   GroupId group_id() const { return space.first_group + group; }
   uint32_t block_bytes() const { return space.spec.groups[group].shard_bytes[shard]; }
   // A windowed group has no parent links: a window is useful without the blocks before it.
   bool linked() const { return space.spec.groups[group].window == 0; }
+  // Every shard transfers the same keys, so one of them speaks for the request.
+  bool in_first_shard() const;
+  // The leading keys as a policy sees them, given their blocks in its tier.
+  Stretch stretch(const Tier& tier, std::span<const BlockId> blocks) const;
+  StoreHints hints() const;
 };
 
 // What one grant has in one tier: a claim on each of a chain's leading blocks, and a pin on each

@@ -107,6 +107,10 @@ void GrantBuilder::fill_home_pool(std::vector<uint32_t> positions) {
     // A store has evicted from DRAM, and so from the pool, since the pool was searched.
     home.claim_next(chain_, grant_.storing ? kNone : allowances_[1].found[position]);
   }
+  // A pool sees no lookups, so to its policy a load is the request.
+  if (!grant_.storing && grant_.count > 0) {
+    home.tier->policy().requested(chain_.stretch(*home.tier, home.claims));
+  }
   positions.resize(std::min(positions.size(), allowances_[1].blocks));
   home.reserve(chain_, positions);
 }

@@ -56,7 +56,7 @@ void Matcher::strike_broken_windows(const Namespace& space, size_t group,
 std::span<const BlockId> Matcher::use(const Namespace& space) {
   needed_.clear();
   for (size_t group = 0; group < space.spec.groups.size(); ++group) {
-    const auto path = std::span(found_[group]).first(longest_);
+    const auto path = hits(group);
     const size_t window = space.spec.groups[group].window;
     if (window == 0) {
       // Blocks stored in parts with no parent named learn their order here.

@@ -15,6 +15,10 @@ class Matcher {
   uint32_t run(const Namespace& space, std::span<const Hash> keys);
   // Bit n - 1 says that length n is usable. Empty if every length up to the longest is.
   std::span<const uint8_t> usable() const { return usable_; }
+  // A group's blocks for the keys up to the longest usable length.
+  std::span<const BlockId> hits(size_t group) const {
+    return std::span(found_[group]).first(longest_);
+  }
   // Tells the policy of the hit, and returns the blocks that the usable lengths need. This is
   // apart from `run` so that the client need not wait for it.
   std::span<const BlockId> use(const Namespace& space);

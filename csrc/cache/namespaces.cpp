@@ -1,6 +1,7 @@
 #include "cache/namespaces.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace ucmd {
 
@@ -12,6 +13,9 @@ Namespace& Namespaces::open(NamespaceSpec spec) {
     for (const GroupSpec& group : space.spec.groups) {
       const auto absent = std::ranges::count(group.shard_bytes, 0u);
       space.shards_needed.push_back(group.shard_bytes.size() - absent);
+      space.group_bytes.push_back(
+          std::accumulate(group.shard_bytes.begin(), group.shard_bytes.end(), uint64_t{0}));
+      space.position_bytes += space.group_bytes.back();
       ++next_group_;
     }
     const Hash digest = space.spec.digest;

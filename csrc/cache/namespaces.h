@@ -12,6 +12,8 @@ struct Namespace {
   NamespaceSpec spec;
   GroupId first_group;                  // Its groups have consecutive ids.
   std::vector<uint32_t> shards_needed;  // Per group: a block is a hit with this many entries.
+  std::vector<uint64_t> group_bytes{};  // Per group: one block, over all shards.
+  uint64_t position_bytes = 0;          // Their sum.
   uint64_t attachments = 0;
   uint64_t entries = 0;
   uint64_t payload_bytes = 0;

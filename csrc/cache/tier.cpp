@@ -1,19 +1,36 @@
 #include "cache/tier.h"
 
+#include <algorithm>
 #include <cassert>
 
 namespace ucmd {
+namespace {
+
+// With less, a small tier would forget a block before it came back.
+constexpr uint64_t kLeastDefaultHistoryBytes = 2 << 20;
+
+PolicyLimits limits_of(const TierOptions& options) {
+  const uint64_t capacity_bytes = uint64_t{options.pages} * options.page_bytes;
+  return {capacity_bytes, options.history_bytes.value_or(
+                              std::max(capacity_bytes / 100, kLeastDefaultHistoryBytes))};
+}
+
+}  // namespace
 
 Tier::Tier(const TierOptions& options)
     : page_bytes_(options.page_bytes),
+      may_decline_(options.may_decline),
+      limits_(limits_of(options)),
       pages_(options.pages),
       entries_(options.table_descriptor, options.pages),
-      policy_(make_policy(options.policy, index_)) {}
+      policy_(make_policy(options.policy, index_, limits_)) {}
 
 TierStats Tier::stats() const {
   TierStats stats = stats_;
   stats.capacity_bytes = capacity_bytes();
   stats.used_bytes = capacity_bytes() - uint64_t{pages_.free_pages()} * page_bytes_;
+  stats.history_bytes = policy_->history_bytes();
+  stats.history_limit_bytes = limits_.history_bytes;
   return stats;
 }
 
@@ -23,13 +40,15 @@ EntryId Tier::entry_of(BlockId block, uint16_t shard) const {
   return entry;
 }
 
-void Tier::make_room(uint64_t pages) {
+bool Tier::make_room(uint64_t pages, BlockId newcomer) {
   while (pages_.free_pages() < pages) {
     const BlockId victim = policy_->victim();
-    if (victim == kNone) return;
+    if (victim == kNone) return false;
+    if (may_decline_ && newcomer != kNone && !policy_->admits(newcomer, victim)) return false;
     assert(index_[victim].evictable());
     evict(victim);
   }
+  return true;
 }
 
 EntryId Tier::create(const EntryKey& key) {
@@ -56,7 +75,9 @@ bool Tier::publish(BlockId id, EntryId entry_id) {
   stats_.payload_bytes += entry.key.bytes;
   if (++block.shards == 1) {
     ++stats_.blocks;
-    policy_->added(id);
+    policy_->added(id, padded(entry.key.bytes));
+  } else {
+    policy_->grew(id, padded(entry.key.bytes));
   }
   return true;
 }

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@ struct TierOptions {
   uint32_t pages;
   uint32_t page_bytes;
   std::string policy;
+  std::optional<uint64_t> history_bytes{};  // The policy's cap. By default 1% of the tier.
+  bool may_decline = false;  // Whether the policy may end a store rather than evict for it.
 };
 
 struct TierStats {
@@ -25,6 +28,8 @@ struct TierStats {
   uint64_t blocks = 0;
   uint64_t evicted_blocks = 0;
   uint64_t loaded_blocks = 0;
+  uint64_t history_bytes = 0;  // What the policy spends on blocks that are not resident.
+  uint64_t history_limit_bytes = 0;
 };
 
 // One pool of pages, in DRAM or on a GPU, with its index and its eviction policy.
@@ -58,8 +63,9 @@ class Tier {
 
   // The published entry of a shard, or kNone.
   EntryId entry_of(BlockId block, uint16_t shard) const;
-  // Evicts until that many pages are free, or nothing more can go.
-  void make_room(uint64_t pages);
+  // Evicts until that many pages are free. Returns false if nothing more can go, or if the tier may
+  // decline and its policy would rather keep what is left than `newcomer`, of its last offer.
+  bool make_room(uint64_t pages, BlockId newcomer = kNone);
   // Creates an entry in free pages, or returns kNone if there are too few.
   EntryId create(const EntryKey& key);
   // Returns false, and changes nothing, if the block already has that shard.
@@ -75,6 +81,8 @@ class Tier {
   void destroy(EntryId entry);
 
   uint32_t page_bytes_;
+  bool may_decline_;
+  PolicyLimits limits_;
   BlockIndex index_;
   PageAllocator pages_;
   EntryTable entries_;

@@ -98,6 +98,10 @@ ServerStats RingServer::stats() {
   });
 }
 
+Recorder::Batch RingServer::drain_recorder(bool keep_recording) {
+  return run([&] { return cache_.recorder().drain(keep_recording); });
+}
+
 std::vector<std::pair<AttachmentId, std::string>> RingServer::take_faults() {
   const std::lock_guard lock(mutex_);
   return std::exchange(faults_, {});

@@ -39,6 +39,8 @@ class RingServer {
   void add_pool(Place place, const TierOptions& options);
   void disable_pool(Place place);
   ServerStats stats();
+  // What clients asked for since the last call, if that said to record.
+  Recorder::Batch drain_recorder(bool keep_recording);
   // The clients that broke the protocol since the last call, with what they did.
   std::vector<std::pair<AttachmentId, std::string>> take_faults();
 

@@ -2,7 +2,7 @@
 
 namespace ucmd {
 
-void Lru::added(BlockId block) {
+void Lru::added(BlockId block, uint64_t) {
   if (block >= links_.size()) links_.resize(index_.id_limit());
   link_behind(kNone, block);
 }

@@ -12,7 +12,7 @@ class Lru final : public Policy {
  public:
   explicit Lru(const BlockIndex& index) : index_(index) {}
 
-  void added(BlockId block) override;
+  void added(BlockId block, uint64_t bytes) override;
   void removed(BlockId block) override { unlink(block); }
   void used(std::span<const BlockId> path) override;
   void became_evictable(BlockId block) override;

@@ -7,28 +7,72 @@
 #include <vector>
 
 #include "cache/block_index.h"
+#include "common/waiting.h"
 
 namespace ucmd {
 
+// Consecutive blocks of one group of a prompt, head first.
+struct Stretch {
+  GroupId group;
+  bool linked;  // False for a windowed group.
+  std::span<const Hash> keys;
+  std::span<const BlockId> blocks;  // One per key. They may be kNone, or not resident.
+  uint64_t block_bytes;             // Of one block, over all shards.
+  uint64_t position_bytes;          // Of one block of every group, which is what a hit takes.
+  uint32_t keys_before = 0;         // A transfer comes in several stretches.
+  uint32_t keys_after = 0;
+  Time now;
+};
+
+// What a store says of itself.
+struct StoreHints {
+  std::string_view task;
+  uint32_t decoded_keys;  // How many of the transfer's last keys are decode output.
+  bool begins;            // No stretch of this store came before, in any group or shard.
+};
+
 // Chooses which block a tier evicts next. It may choose only an evictable block, that is, an
 // unclaimed leaf, so under every policy a prefix loses its tail before its head.
+//
+// A request reaches a policy as one `requested`, however often it is looked up and loaded, and then
+// an `offered` for each grant of its store. Either may come without the other. A tier that is
+// being refilled needs only `added`, and does best to add a parent before its children.
 class Policy {
  public:
   virtual ~Policy() = default;
 
-  // The block became resident.
-  virtual void added(BlockId block) = 0;
+  // A new request wants these blocks. Those that are resident are its hits.
+  virtual void requested(const Stretch&) {}
+  // A store has claimed these blocks, and is about to make room for those that it must write.
+  virtual void offered(const Stretch&, const StoreHints&) {}
+  // Whether a block of the last offer is worth the victim's place. If not, the store ends there.
+  // Only a tier that may decline asks.
+  virtual bool admits(BlockId /*block*/, BlockId /*victim*/) { return true; }
+  // Any lookup, load or store used these blocks, given head first. Some may not be resident.
+  virtual void used(std::span<const BlockId>) {}
+
+  // The block became resident, with one shard of this size.
+  virtual void added(BlockId block, uint64_t bytes) = 0;
+  // A resident block gained a further shard.
+  virtual void grew(BlockId /*block*/, uint64_t /*bytes*/) {}
   // The block is resident no longer.
   virtual void removed(BlockId block) = 0;
-  // A lookup, load or store used these blocks, given head first. Some may not be resident.
-  virtual void used(std::span<const BlockId> path) = 0;
   // The block lost its last claim or child. Gaining one is not announced.
   virtual void became_evictable(BlockId block) = 0;
   // The block to evict now, or kNone if none is evictable.
   virtual BlockId victim() = 0;
+
+  // The memory that it spends on blocks that are not resident.
+  virtual uint64_t history_bytes() const { return 0; }
+};
+
+struct PolicyLimits {
+  uint64_t capacity_bytes;
+  uint64_t history_bytes;
 };
 
 std::vector<std::string> policy_names();
-std::unique_ptr<Policy> make_policy(std::string_view name, const BlockIndex& index);
+std::unique_ptr<Policy> make_policy(std::string_view name, const BlockIndex& index,
+                                    const PolicyLimits& limits);
 
 }  // namespace ucmd

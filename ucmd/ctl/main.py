@@ -4,11 +4,15 @@ from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.ctl import status
 from ucmd.ctl.bench.command import bench
 from ucmd.ctl.demo.command import demo
+from ucmd.ctl.simulate.command import simulate
+from ucmd.ctl.trace.command import trace
 
 app = new_app()
 app.command()(status.ping)
 app.command()(status.stats)
 app.command()(bench)
+app.command()(simulate)
+app.command()(trace)
 app.command()(demo)
 
 

@@ -33,7 +33,9 @@ class Config(BaseModel):
     lock: bool | None = None
     numa: str = "auto"
     hbm: dict[str, int] = Field(default_factory=dict)
-    policy: str = "lru"
+    policy: str = "adaptive"
+    history: Size | None = Field(None, le=1 << 50)
+    decline_stores: bool = False
     hold_seconds: float = Field(5.0, gt=0, le=3600)
 
     @field_validator("socket")

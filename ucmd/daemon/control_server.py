@@ -13,6 +13,7 @@ from ucmd._native import PROTOCOL_VERSION
 from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments, Peer
 from ucmd.daemon.report import Reporter
+from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc import control
 from ucmd.ipc.text import printable
 
@@ -31,6 +32,7 @@ class ControlServer:
         attachments: Attachments,
         pools: HbmPools,
         reporter: Reporter,
+        trace_feed: TraceFeed,
     ) -> None:
         """`shared` says that the socket's mode lets other users in on purpose."""
         self._listener = listener
@@ -38,6 +40,7 @@ class ControlServer:
         self._attachments = attachments
         self._pools = pools
         self._reporter = reporter
+        self._trace_feed = trace_feed
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
 
     def serve_forever(self) -> NoReturn:
@@ -92,6 +95,8 @@ class ControlServer:
                 control.send(connection, self._reporter.identity())
             case "stats":
                 control.send(connection, self._reporter.stats())
+            case "trace":
+                self._trace_feed.serve(connection)
             case "attach":
                 self._keep_attached(connection, peer)
             case "gpu":

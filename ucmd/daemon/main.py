@@ -40,7 +40,16 @@ def serve(
         list[str] | None,
         _option("GPU:SIZE", "A pool in a GPU's memory, like 0:8G. Repeat it for more."),
     ] = None,
-    policy: Annotated[str | None, _option("NAME", "The eviction policy.")] = None,
+    policy: Annotated[
+        str | None, _option("NAME", "Eviction: adaptive (the default), lru, lfu, arc or unicache.")
+    ] = None,
+    history: Annotated[
+        str | None, _option("SIZE", "The policy's memory of evicted blocks. Default: 1% of a tier.")
+    ] = None,
+    decline_stores: Annotated[
+        bool | None,
+        typer.Option(help="Let the policy cut short a store that would cost hits. Default: no."),
+    ] = None,
     hold_seconds: Annotated[
         str | None, _option("SECONDS", "How long a lookup protects its blocks. Default: 5.")
     ] = None,

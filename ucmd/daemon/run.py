@@ -18,6 +18,7 @@ from ucmd.daemon.config import Config
 from ucmd.daemon.control_server import ControlServer
 from ucmd.daemon.listener import claim_path, listen
 from ucmd.daemon.report import Reporter
+from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc.text import format_size, printable
 
 log = logging.getLogger("ucmd")
@@ -55,11 +56,16 @@ def run(config: Config) -> NoReturn:
             printable(str(config.socket)),
         )
         shared = config.socket_mode != "600"
-        ControlServer(listener, shared, attachments, pools, reporter).serve_forever()
+        ControlServer(
+            listener, shared, attachments, pools, reporter, TraceFeed(rings)
+        ).serve_forever()
 
 
 def _tier_options(config: Config, table: int, size: int) -> _native.TierOptions:
-    return _native.TierOptions(table, size // config.page_size, config.page_size, config.policy)
+    pages = size // config.page_size
+    return _native.TierOptions(
+        table, pages, config.page_size, config.policy, config.history, config.decline_stores
+    )
 
 
 def _add_pool_tier(config: Config, rings: _native.RingServer, place: int, size: int) -> None:

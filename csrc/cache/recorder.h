@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cache/grant.h"
+
+namespace ucmd {
+
+// Notes requests and stores for `ucmctl trace`, which fetches the notes and puts them together.
+// It costs nothing while it is off, and drops notes rather than outgrow its bound.
+class Recorder {
+ public:
+  enum class Kind : uint8_t { kLookup, kLoad, kStore };
+  struct Note {
+    Kind kind;
+    Time time;
+    Hash space;
+    uint64_t position_bytes;
+    std::vector<Hash> keys;
+    std::optional<Hash> parent{};
+    uint32_t keys_before = 0;
+    uint32_t decoded_keys = 0;  // Among these keys.
+    std::string task{};
+  };
+  struct Batch {
+    std::vector<Note> notes;
+    uint64_t dropped = 0;
+  };
+
+  // Returns the notes since the last call, and says whether to take more.
+  Batch drain(bool keep_recording);
+
+  void requested(const Namespace& space, std::span<const Hash> keys, Time now);
+  void transferred(const Chain& chain, std::span<const Hash> keys, bool storing);
+
+ private:
+  Note* add(Kind kind, const Namespace& space, std::span<const Hash> keys, Time now);
+
+  bool recording_ = false;
+  Batch batch_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace ucmd

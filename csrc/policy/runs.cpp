@@ -1,0 +1,131 @@
+#include "policy/runs.h"
+
+#include <bit>
+#include <cmath>
+
+namespace ucmd {
+
+Runs::Runs(uint64_t history_bytes) : max_absent_count_(history_bytes / kBytesPerRun) {}
+
+// A ticket has room for 16 million runs. A ghost of any further run is simply not recognised.
+RunId Runs::redeem(uint32_t ticket) const {
+  const RunId id = ticket >> 8;
+  return id < runs_.size() && ticket_of(id) == ticket && runs_[id].waiting > runs_[id].resident
+             ? id
+             : kNone;
+}
+
+void Runs::tick() {
+  ++clock_;
+  for (size_t bin = 0; bin + 1 < kAgeBins; ++bin) {
+    const List& runs = bins_[bin];
+    while (runs.first != kNone && age(runs.first) >= kBinStarts[bin + 1]) leave_bin(runs.first);
+  }
+}
+
+// Training waits for the end of a bin. Otherwise the reused blocks would be counted before the
+// others, and every chance would look too high.
+void Runs::leave_bin(RunId id) {
+  Run& run = runs_[id];
+  train(run, 1);
+  if (run.waiting == 0) return end(id);
+  by_age_.remove(bins_[run.bin], id);
+  by_age_.append(bins_[++run.bin], id);
+  run.reused = 0;
+  run.traits.passed_over = run.forked;
+  rerank(id);
+}
+
+void Runs::train(const Run& run, float elapsed_share) {
+  const float exposed = run.reused + run.waiting * elapsed_share;
+  if (exposed <= 0) return;
+  // A long run is worth more than a short one, but it is still only one observation.
+  const float weight = exposed / run.blocks * std::pow(run.blocks / 16.0f, 0.4f);
+  model_.train(run.traits, run.bin, run.reused / exposed, weight);
+}
+
+void Runs::trim(uint64_t max_ghosts) {
+  while (absent_count_ > max_absent_count_ || absent_blocks_ > max_ghosts) {
+    const Run& run = runs_[absent_.first];
+    const float width = kBinStarts[run.bin + 1] - kBinStarts[run.bin];
+    train(run, std::min((age(absent_.first) - kBinStarts[run.bin]) / width, 1.0f));
+    end(absent_.first);
+  }
+}
+
+RunId Runs::add(const Traits& traits, float position_bytes) {
+  RunId id = free_.last;
+  if (id == kNone) {
+    id = runs_.size();
+    runs_.emplace_back();
+  } else {
+    by_age_.remove(free_, id);
+  }
+  runs_[id] = {.traits = traits,
+               .generation = runs_[id].generation,
+               .born = clock_,
+               .position_bytes = position_bytes};
+  by_age_.append(bins_[0], id);
+  by_absence_.append(absent_, id);
+  ++absent_count_;
+  return id;
+}
+
+void Runs::end(RunId id) {
+  Run& run = runs_[id];
+  by_age_.remove(bins_[run.bin], id);
+  by_age_.append(free_, id);
+  by_absence_.remove(absent_, id);
+  --absent_count_;
+  absent_blocks_ -= std::exchange(run.waiting, 0);
+  ++run.generation;
+  unrank(id);
+}
+
+void Runs::add_blocks(RunId id, uint32_t count) {
+  Run& run = runs_[id];
+  run.blocks += count;
+  run.waiting += count;
+  if (run.resident == 0) absent_blocks_ += count;
+}
+
+// A ghost can be mistaken, so the count is not trusted to leave the resident blocks out.
+void Runs::remove_blocks(RunId id, uint32_t count, bool reused) {
+  Run& run = runs_[id];
+  count = std::min(count, run.waiting - run.resident);
+  run.waiting -= count;
+  if (reused) run.reused += count;
+  if (run.resident == 0) absent_blocks_ -= count;
+}
+
+void Runs::add_resident(RunId id, int32_t count) {
+  if (count == 0) return;
+  Run& run = runs_[id];
+  if (run.resident == 0) {
+    by_absence_.remove(absent_, id);
+    --absent_count_;
+    absent_blocks_ -= run.waiting;
+  }
+  run.resident += count;
+  run.waiting = std::max(run.waiting, run.resident);
+  if (run.resident == 0) {
+    by_absence_.append(absent_, id);
+    ++absent_count_;
+    absent_blocks_ += run.waiting;
+  }
+}
+
+float Runs::worth(RunId id) const {
+  Traits traits = runs_[id].traits;
+  traits.passed_over = runs_[id].forked;
+  return model_.hit_rate(traits, runs_[id].bin) / runs_[id].position_bytes;
+}
+
+void Runs::rank(RunId id) {
+  const Run& run = runs_[id];
+  const float density = run.sheltered ? INFINITY : worth(id);
+  // Positive floats are ordered as their bits are. Among equals, the oldest goes first.
+  ranking_.set(0, id, uint64_t{std::bit_cast<uint32_t>(density)} << 32 | run.born);
+}
+
+}  // namespace ucmd

@@ -1,0 +1,1 @@
+"""`ucmctl simulate`: what hit ratio a trace gets, for each capacity and policy."""

@@ -1,0 +1,1 @@
+"""`ucmctl trace`: records the requests of a live daemon, for `ucmctl simulate`."""
