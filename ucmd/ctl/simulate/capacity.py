@@ -63,11 +63,15 @@ def plan_arena(capacity: Capacity, trace: Trace, block_bytes: int | None) -> Are
     if blocks == 0:
         raise ValueError(f"--capacity {capacity.text} is less than one block")
 
+    size = block_bytes and blocks * block_bytes
     page_bytes = min(block_bytes or _UNKNOWN_BLOCK_BYTES, _native.MAX_BLOCK_BYTES)
-    pages = blocks
-    if len(trace.block_sizes) > 1:
+    pages, enough_pages = blocks, unique_blocks
+    if size and len(trace.block_sizes) > 1:
+        size = int(capacity.amount) if capacity.unit == "bytes" else size
         page_bytes = max(math.gcd(*trace.block_sizes), _DAEMON_PAGE_BYTES)
-        pages = max(blocks * (block_bytes or 0) // page_bytes, 1)
+        pages = max(size // page_bytes, 1)
+        enough_pages += trace.native.unique_bytes // page_bytes
+    pages = min(pages, enough_pages)  # Room that is never used would only cost memory.
     if pages > _MAX_PAGES:
         raise ValueError(f"--capacity {capacity.text} is over the limit of {_MAX_PAGES:,} pages")
-    return Arena(capacity.text, blocks, block_bytes and blocks * block_bytes, pages, page_bytes)
+    return Arena(capacity.text, blocks, size, pages, page_bytes)

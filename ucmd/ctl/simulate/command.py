@@ -15,6 +15,7 @@ from ucmd.ctl.simulate.reader import Trace, read_trace
 from ucmd.ipc.text import parse_size, printable
 
 _REQUESTS_PER_STEP = 500  # Between steps the progress bar moves, and Ctrl-C is seen.
+_DECLINING_POLICIES = {"arc", "adaptive"}
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -40,7 +41,7 @@ def simulate(
         str | None, _option("SIZE", "As for ucmd. Default: 1% of a capacity.")
     ] = None,
     decline_stores: Annotated[
-        bool, typer.Option(help="Whether a request's own blocks may be the ones to go.")
+        bool, typer.Option(help="As for ucmd: a request's own blocks may be the ones to go.")
     ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[Path | None, _option("FILE", "Also draw a .png, .svg or .pdf.")] = None,
@@ -76,6 +77,8 @@ def simulate(
             f"{counts.requested_blocks:,} blocks, {counts.unique_blocks:,} of them unique"
         )
         Console(width=160).print(results.as_table(outcome))
+        if decline_stores and _DECLINING_POLICIES.intersection(policies):
+            print("This is for `ucmd --decline-stores`. For its default, pass --no-decline-stores.")
     if plot:
         results.plot(outcome, trace.name, plot)
 

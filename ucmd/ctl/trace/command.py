@@ -68,7 +68,7 @@ def _open(file: Path | None) -> contextlib.AbstractContextManager[IO[str]]:
 
 
 class _Recording:
-    def __init__(self, connection: sockets.socket, output: IO[str]) -> None:
+    def __init__(self, connection: control.Connection, output: IO[str]) -> None:
         self._connection = connection
         self._output = output
         self._assembler = Assembler()
@@ -121,7 +121,7 @@ class _Recording:
         if namespace in self._block_tokens:
             return
         self._block_tokens[namespace] = 0
-        for space in control.ask(self._connection.getpeername(), "stats")["namespaces"]:
+        for space in control.ask(self._connection.path, "stats")["namespaces"]:
             with contextlib.suppress(ValueError, TypeError, KeyError):  # A client wrote it.
                 tokens = int(json.loads(space["description"])["block_tokens"])
                 self._block_tokens[bytes.fromhex(space["digest"])] = tokens
