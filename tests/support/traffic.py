@@ -1,0 +1,1 @@
+../../benchmarks/traffic.py
