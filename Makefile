@@ -14,7 +14,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
   groups_and_shards against_a_model bad_clients daemon_faults host_copier))
 
-.PHONY: install demo test test-sanitizers test-gpu gpu-wheels lint format clean
+.PHONY: install demo test test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
 install: $(VENV)/.installed
 
@@ -45,6 +45,11 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \
 	  --python-version $(GPU_PYTHON_VERSION) -r tests/gpu/requirements.txt cuda-bindings \
 	  $$($(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])')
+
+bench bench-quick: install
+	benchmarks/setup-peers
+	for name in peers cost page_size; do \
+	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
 lint: install
 	$(BIN)/ruff check .
