@@ -1,16 +1,18 @@
 """The DRAM arena: allocated up front, locked, and shared with clients by descriptor."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import secrets
 import struct
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ucmd import _native
-from ucmd.backends.arena_plan import ArenaPlan, StartError, cannot_lock
+from ucmd.backends.arena_plan import ArenaPlan, StartError, cannot_lock, check_lock
 from ucmd.backends.numa import NumaPlacement, choose_placement
 from ucmd.backends.segments import NamedSegments, sealed_memfd
 from ucmd.ipc.text import format_size
@@ -24,50 +26,89 @@ _ALLOCATION_STEP_BYTES = 16 << 20  # Also the stripe of an interleaved arena.
 _MAX_ALLOCATION_THREADS = 8
 
 
+class NotAdoptable(Exception):
+    """Says why the arena that a dead daemon left cannot be used."""
+
+
 @dataclass(frozen=True)
 class Arena:
+    """It stays mapped until the process ends, since a drive may be copying into it until then."""
+
     plan: ArenaPlan
     id: bytes
     descriptor: int
     table_descriptor: int
+    mapping: _native.Mapping
     locked: bool
     numa: NumaPlacement | None
 
+    def view(self) -> memoryview:
+        memory = (ctypes.c_uint8 * self.plan.size).from_address(self.mapping.address)
+        return memoryview(memory).cast("B")
+
+
+def create_arena(plan: ArenaPlan, segments: NamedSegments, numa: str) -> Arena:
+    placement = _usable_placement(numa)
+    arena_id = secrets.token_bytes(16)
+    try:
+        if plan.backing == "shm":
+            descriptor, table = segments.create(arena_id, plan.size)
+        else:
+            flags = os.MFD_HUGETLB | os.MFD_HUGE_2MB if plan.backing == "hugetlb" else 0
+            descriptor = sealed_memfd("ucmd-arena", plan.size, flags)
+            table = os.memfd_create("ucmd-table")
+        mapping = _native.Mapping(descriptor, plan.size)
+        _allocate(mapping, descriptor, placement)
+        # Written last, so that an arena that is only partly allocated is never adopted.
+        header = (_TABLE_MAGIC, TABLE_FORMAT, plan.page_bytes, plan.pages, arena_id)
+        os.pwrite(table, _TABLE_HEADER.pack(*header), 0)
+    except OSError as error:
+        raise StartError(
+            f"cannot allocate {format_size(plan.size)} ({plan.backing}): {error.strerror}; "
+            "lower --dram or choose another --backing"
+        ) from error
+    locked = _lock(mapping, plan, lazily=False)
+    return Arena(plan, arena_id, descriptor, table, mapping, locked, placement)
+
 
 @contextlib.contextmanager
-def create_arena(plan: ArenaPlan, segments: NamedSegments, numa: str) -> Iterator[Arena]:
-    """On exit the names are gone. The memory returns once the last client has unmapped it."""
-    placement = _usable_placement(numa)
-    with contextlib.ExitStack() as stack:
-        try:
-            descriptor, table = _open_files(plan, segments, stack)
-            mapping = _native.Mapping(descriptor, plan.size)
-            stack.callback(mapping.close)
-            _allocate(mapping, descriptor, placement)
-            arena_id = secrets.token_bytes(16)
-            header = (_TABLE_MAGIC, TABLE_FORMAT, plan.page_bytes, plan.pages, arena_id)
-            os.pwrite(table, _TABLE_HEADER.pack(*header), 0)
-        except OSError as error:
-            raise StartError(
-                f"cannot allocate {format_size(plan.size)} ({plan.backing}): {error.strerror}; "
-                "lower --dram or choose another --backing"
-            ) from error
-        yield Arena(plan, arena_id, descriptor, table, _lock(mapping, plan), placement)
+def reopen_arena(
+    segments: NamedSegments, table: int, size: int | None, page_bytes: int, lock: bool | None
+) -> Iterator[Arena]:
+    """The arena of a table that was left, if it is as wanted. With no size, any will do.
+
+    It is let go again if the block raises.
+    """
+    header = os.pread(table, _TABLE_HEADER.size, 0).ljust(_TABLE_HEADER.size, b"\0")
+    magic, version, its_page_bytes, pages, arena_id = _TABLE_HEADER.unpack(header)
+    if magic != _TABLE_MAGIC:
+        raise NotAdoptable("its table has no header")
+    if version != TABLE_FORMAT:
+        raise NotAdoptable(f"it has format {version}, and this release reads {TABLE_FORMAT}")
+    if its_page_bytes != page_bytes or (size is not None and size // page_bytes != pages):
+        its_size = format_size(pages * its_page_bytes)
+        raise NotAdoptable(f"it is {its_size} in pages of {format_size(its_page_bytes)}")
+    descriptor = segments.left_arena(arena_id)
+    if descriptor is None:
+        raise NotAdoptable("only its table is left")
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.close, descriptor)
+        plan = check_lock(ArenaPlan(pages * page_bytes, page_bytes, "shm", lock))
+        status = os.fstat(descriptor)
+        if not 0 < plan.size == status.st_size <= 512 * status.st_blocks:
+            raise NotAdoptable("it has been cut short")
+        mapping = _native.Mapping(descriptor, plan.size)
+        undo.callback(mapping.close)
+        locked = _lock(mapping, plan, lazily=True)
+        yield Arena(plan, arena_id, descriptor, table, mapping, locked, None)
+        undo.pop_all()
+    # Hits need not wait for this: clients have mappings of their own.
+    threading.Thread(target=_populate, args=(mapping,), daemon=True).start()
 
 
-def _open_files(
-    plan: ArenaPlan, segments: NamedSegments, stack: contextlib.ExitStack
-) -> tuple[int, int]:
-    if plan.backing == "shm":
-        stack.callback(segments.remove)
-        descriptor, table = segments.create(plan.size)
-    else:
-        table = os.memfd_create("ucmd-table")
-        stack.callback(os.close, table)
-        flags = os.MFD_HUGETLB | os.MFD_HUGE_2MB if plan.backing == "hugetlb" else 0
-        descriptor = sealed_memfd("ucmd-arena", plan.size, flags)
-    stack.callback(os.close, descriptor)
-    return descriptor, table
+def _populate(mapping: _native.Mapping) -> None:
+    for offset in range(0, mapping.size, _ALLOCATION_STEP_BYTES):
+        mapping.populate(offset, min(_ALLOCATION_STEP_BYTES, mapping.size - offset))
 
 
 def _usable_placement(numa: str) -> NumaPlacement | None:
@@ -98,13 +139,13 @@ def _allocate(mapping: _native.Mapping, descriptor: int, placement: NumaPlacemen
         threads.shutdown(cancel_futures=True)
 
 
-def _lock(mapping: _native.Mapping, plan: ArenaPlan) -> bool:
+def _lock(mapping: _native.Mapping, plan: ArenaPlan, lazily: bool) -> bool:
     if plan.backing == "hugetlb":
         return True
     if plan.lock is False:
         return False
     try:
-        mapping.lock()
+        mapping.lock(lazily)
     except OSError as error:  # In a user namespace, the capability that we saw counts for nothing.
         cannot_lock(plan, f"{error.strerror}, so RLIMIT_MEMLOCK is too low")
         return False

@@ -22,6 +22,10 @@ class StartError(Exception):
     """The daemon cannot start. The message says why, and what to do."""
 
 
+class NoRoom(StartError):
+    pass
+
+
 @dataclass(frozen=True)
 class ArenaPlan:
     size: int
@@ -61,23 +65,23 @@ def plan_arena(
                 "raise vm.nr_hugepages or lower --dram"
             )
     elif cgroup_room is not None and plan.size + _HEADROOM_BYTES > cgroup_room:
-        raise StartError(
+        raise NoRoom(
             f"{wanted}: the cgroup's memory limit leaves {format_size(cgroup_room)}; "
             "raise MemoryMax or the container's limit, or lower --dram"
         )
     elif plan.size + _HEADROOM_BYTES > available:
-        raise StartError(f"{wanted}: {format_size(available)} of memory is available; lower --dram")
+        raise NoRoom(f"{wanted}: {format_size(available)} of memory is available; lower --dram")
     elif plan.backing == "shm" and plan.size + (1 << 20) > (free := host_memory.shm_free_bytes()):
-        raise StartError(
+        raise NoRoom(
             f"{wanted}: /dev/shm has {format_size(free)} free; "
             "enlarge it (docker: --shm-size), pass --backing memfd or lower --dram"
         )
     if plan.pages > _MAX_PAGES:
         raise StartError(f"{wanted} in pages of {format_size(page_bytes)}; raise --page-size")
-    return _check_lock(plan)
+    return check_lock(plan)
 
 
-def _check_lock(plan: ArenaPlan) -> ArenaPlan:
+def check_lock(plan: ArenaPlan) -> ArenaPlan:
     if plan.lock is False or plan.backing == "hugetlb":  # Huge pages are never swapped.
         return plan
     limit = host_memory.lock_limit_bytes()

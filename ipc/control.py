@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import stat
 import struct
 import time
 from collections.abc import Sequence
@@ -86,10 +87,19 @@ def connect(candidates: Sequence[Path], timeout: float) -> Connection:
             connection.connect(str(path))
         except OSError as error:
             connection.close()
-            failures.append(f"{path} ({error.strerror or error})")
+            advice = _advise_on_access(path) if isinstance(error, PermissionError) else ""
+            failures.append(f"{path} ({error.strerror or error}{advice})")
         else:
             return connection
     raise DaemonUnavailable(f"no ucmd daemon at {' or '.join(failures)}")
+
+
+def _advise_on_access(path: Path) -> str:
+    with contextlib.suppress(OSError, KeyError):
+        if path.stat().st_mode & stat.S_IWGRP:
+            group = path.group()
+            return f"; join the group {group}: `usermod -aG {group} USER`, and log in again"
+    return "; run as the daemon's user, or start it with --socket-group"
 
 
 def send(connection: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
@@ -159,7 +169,7 @@ def call(
     return reply
 
 
-def ask(path: SocketPath | None, op: str, timeout: float = 5.0) -> Message:
+def ask(path: SocketPath | None, op: str, timeout: float = 5.0, **fields: object) -> Message:
     """One request, on a connection of its own."""
     with connect(candidate_sockets(path), timeout) as connection:
-        return call(connection, op)
+        return call(connection, op, None, **fields)

@@ -51,7 +51,7 @@ void bind_common(nb::module_& module) {
           [](Self& self, size_t offset, size_t bytes) { self->populate(offset, bytes); },
           WithoutGil())
       .def(
-          "lock", [](Self& self) { self->lock(); }, WithoutGil())
+          "lock", [](Self& self, bool lazily) { self->lock(lazily); }, WithoutGil())
       .def("close", [](Self& self) { self->unmap(); }, WithoutGil());
 }
 

@@ -1,21 +1,6 @@
-#include "bindings/bindings.h"
-#include "daemon/ring_server.h"
+#include "bindings/server.h"
 
 namespace ucmd::bindings {
-namespace {
-
-nb::dict to_dict(const Traffic& traffic) {
-  nb::dict dict;
-  dict["lookups"] = traffic.lookups;
-  dict["requested_blocks"] = traffic.requested_blocks;
-  dict["hit_blocks"] = traffic.hit_blocks;
-  dict["loaded_blocks"] = traffic.loaded_blocks;
-  dict["loaded_bytes"] = traffic.loaded_bytes;
-  dict["stored_blocks"] = traffic.stored_blocks;
-  dict["stored_bytes"] = traffic.stored_bytes;
-  dict["declined_stores"] = traffic.declined_stores;
-  return dict;
-}
 
 nb::dict to_dict(const TierStats& tier) {
   nb::dict dict;
@@ -31,6 +16,23 @@ nb::dict to_dict(const TierStats& tier) {
   return dict;
 }
 
+namespace {
+
+using bindings::to_dict;
+
+nb::dict to_dict(const Traffic& traffic) {
+  nb::dict dict;
+  dict["lookups"] = traffic.lookups;
+  dict["requested_blocks"] = traffic.requested_blocks;
+  dict["hit_blocks"] = traffic.hit_blocks;
+  dict["loaded_blocks"] = traffic.loaded_blocks;
+  dict["loaded_bytes"] = traffic.loaded_bytes;
+  dict["stored_blocks"] = traffic.stored_blocks;
+  dict["stored_bytes"] = traffic.stored_bytes;
+  dict["declined_stores"] = traffic.declined_stores;
+  return dict;
+}
+
 nb::dict to_dict(const ClientStats& client) {
   nb::dict dict = to_dict(client.traffic);
   dict["held_bytes"] = client.held_bytes;
@@ -42,8 +44,10 @@ nb::dict to_dict(const Namespace& space) {
   dict["digest"] = nb::bytes(&space.spec.digest, sizeof(Hash));
   dict["description"] = nb::bytes(space.spec.description.data(), space.spec.description.size());
   dict["clients"] = space.attachments;
-  dict["entries"] = space.entries;
-  dict["payload_bytes"] = space.payload_bytes;
+  dict["entries"] = space.dram.entries;
+  dict["payload_bytes"] = space.dram.payload_bytes;
+  dict["ssd_entries"] = space.lower.entries;
+  dict["ssd_payload_bytes"] = space.lower.payload_bytes;
   dict["hit_blocks"] = space.hit_blocks;
   return dict;
 }
@@ -102,16 +106,35 @@ void bind_server(nb::module_& module) {
   module.def("policy_names", &policy_names);
 
   nb::class_<TierOptions>(module, "TierOptions")
-      .def(nb::init<int, uint32_t, uint32_t, std::string, std::optional<uint64_t>, bool>(),
+      .def(nb::init<int, uint32_t, uint32_t, std::string, std::optional<uint64_t>, bool,
+                    std::vector<uint32_t>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("history").none() = nb::none(),
-           nb::arg("may_decline") = false);
+           nb::arg("may_decline") = false, nb::arg("volumes") = std::vector<uint32_t>());
 
-  nb::class_<RingServer>(module, "RingServer")
+  nb::class_<RingServer> server(module, "RingServer");
+  bind_lower(module, server);
+  server
       .def(
           "__init__",
-          [](RingServer* self, const TierOptions& dram, double hold_seconds, double grant_seconds) {
-            new (self) RingServer({dram, from_seconds(hold_seconds), from_seconds(grant_seconds)});
-          })
+          [](RingServer* self, const TierOptions& dram, double hold_seconds, double grant_seconds,
+             std::optional<TierOptions> lower) {
+            new (self)
+                RingServer({dram, from_seconds(hold_seconds), from_seconds(grant_seconds), lower});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("lower").none() = nb::none())
+      .def("adopt", &RingServer::adopt, WithoutGil())
+      .def("narrow_adoption", &RingServer::narrow_adoption, WithoutGil())
+      .def("ping", &RingServer::ping, WithoutGil())
+      .def("purge",
+           [](RingServer& self, const std::vector<nb::bytes>& raw) {
+             std::vector<Hash> digests;
+             for (const nb::bytes& digest : raw) {
+               auto bytes = view_of(digest);
+               digests.push_back(take<Hash>(bytes));
+             }
+             const ReleasedGil unlocked;
+             return self.purge(digests);
+           })
       .def("attach", &RingServer::attach, WithoutGil())
       .def("hang_up", &RingServer::hang_up, WithoutGil())
       .def("detach", &RingServer::detach, WithoutGil())

@@ -23,12 +23,17 @@ uint64_t Attachment::pinned_bytes(Place place) const {
 
 Cache::Cache(const CacheOptions& options)
     : tiers_{std::make_unique<Tier>(options.dram)},
-      holds_(dram(), options.hold_lifetime),
-      matcher_(dram()),
-      requests_(dram()),
+      namespaces_(dram().entries()),
+      adoption_(dram(), namespaces_),
+      lower_(options.lower ? std::make_unique<LowerTier>(*options.lower, dram(), namespaces_,
+                                                         options.hold_lifetime)
+                           : nullptr),
+      holds_(dram(), lower_ ? &lower_->volumes.tier() : nullptr, options.hold_lifetime),
+      matcher_(dram(), lower()),
+      requests_(dram(), lower_ ? &lower_->volumes.tier() : nullptr),
       grant_lifetime_(options.grant_lifetime) {
   dram().on_withdraw = [this](const Block& block, const Entry& entry) {
-    namespaces_.entry_removed(entry.key.space, entry.key.bytes);
+    namespaces_.entry_removed(entry.key, &Namespace::dram);
     for (uint32_t pools = serving_pools_; pools != 0; pools &= pools - 1) {
       Tier& pool = *tiers_[std::countr_zero(pools)];
       const BlockId copy = pool.index().find(block.group, block.hash);
@@ -37,9 +42,10 @@ Cache::Cache(const CacheOptions& options)
   };
 }
 
-Attachment& Cache::attach(AttachmentId id) {
+Attachment& Cache::attach(AttachmentId id, Owners owner) {
   Attachment& client = attachments_[id];
   client.id = id;
+  client.owner = owner;
   return client;
 }
 
@@ -75,9 +81,10 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
     count(client, &Traffic::hit_blocks, longest);
     space.hit_blocks += longest;
   }
+  const auto below = matcher_.use_lower(space, keys, now);
   requests_.looked_up(space, keys, matcher_, request.flags & kUncounted, now);
   if (longest == 0) return;
-  holds_.add(matcher_.use(space), request.flags & kHoldUntilUsed ? client.id : kNone, now);
+  holds_.add(matcher_.use(space), below, request.flags & kHoldUntilUsed ? client.id : kNone, now);
 }
 
 Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
@@ -101,20 +108,27 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   placements.clear();
   if (client.grants.size() == kMaxGrants) return {Verdict::kBusy};
 
-  std::vector<Stake> reachable{{&dram(), kDram}};
+  const bool storing = request.op == Op::kReserve;
+  const bool hurried = request.flags & kHurried;
+  if (storing && !hurried && lower_ && lower_->write_behind.overloaded())
+    return {Verdict::kPending};
+
+  std::vector<Stake> reachable{{&dram(), kDram, client.owner}};
   for (uint32_t pools = request.readable_pools & serving_pools_; pools != 0; pools &= pools - 1) {
     const Place place = std::countr_zero(pools);
     const auto at = place == request.home_pool ? reachable.begin() + 1 : reachable.end();
     reachable.insert(at, {tiers_[place].get(), place});
   }
-  Grant grant{.storing = request.op == Op::kReserve,
+  Grant grant{.storing = storing,
+              .hurried = hurried,
               .block_bytes = chain.block_bytes(),
               .deadline = now + grant_lifetime_};
   GrantBuilder builder(client, request, chain, std::move(reachable), grant);
-  Verdict verdict = grant.storing ? builder.reserve() : builder.acquire();
+  Verdict verdict = grant.storing ? builder.reserve(lower()) : builder.acquire();
   const uint32_t built = grant.count;
   grant.describe(placements);
   if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
+  if (lower_) verdict = consult_lower(chain, grant, verdict);
   if (grant.storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
 
   const Reply reply{verdict, grant.count};
@@ -126,6 +140,20 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
     client.grants.emplace(request.id, std::move(grant));
   }
   return reply;
+}
+
+Verdict Cache::consult_lower(const Chain& chain, const Grant& grant, Verdict verdict) {
+  bool pending;
+  if (grant.storing) {
+    if (grant.count > 0) lower_->offered(chain, grant.count);
+    // What is being written can be evicted soon.
+    pending = !grant.hurried && lower_->write_behind.busy() &&
+              grant.block_bytes <= dram().capacity_bytes();
+  } else {
+    lower_->promoter.acquired(grant.stakes[0].claims);
+    pending = lower_->read_ahead(chain, grant.count);
+  }
+  return verdict == Verdict::kEnd && pending ? Verdict::kPending : verdict;
 }
 
 uint32_t Cache::commit(Attachment& client, uint64_t grant_id) {
@@ -150,10 +178,14 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
         stake.tier->count_load();
       } else if (stake.place != kDram) {
         const bool serving = serving_pools_ >> stake.place & 1;
-        if (serving && !lost[pin.position])
+        const uint16_t shard = stake.tier->entries()[pin.entry].key.shard;
+        // DRAM may have been purged of the block meanwhile.
+        const bool in_dram = dram().entry_of(grant.stakes[0].claims[pin.position], shard) != kNone;
+        if (serving && in_dram && !lost[pin.position]) {
           stake.tier->publish(stake.claims[pin.position], pin.entry);
+        }
       } else if (dram().publish(stake.claims[pin.position], pin.entry)) {
-        namespaces_.entry_added(dram().entries()[pin.entry].key.space, grant.block_bytes);
+        namespaces_.entry_added(dram().entries()[pin.entry].key, &Namespace::dram);
         count(client, &Traffic::stored_blocks, 1);
         count(client, &Traffic::stored_bytes, grant.block_bytes);
       } else {
@@ -161,6 +193,11 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
       }
     }
     stake.tier->policy().used(stake.claims);
+  }
+  if (lower_ && grant.storing && grant.hurried && lower_->write_behind.overloaded()) {
+    lower_->write_behind.sweep_later();
+  } else if (lower_ && grant.storing) {
+    for (const BlockId block : grant.stakes[0].claims) lower_->write_behind.offer(block);
   }
   return grant.count;
 }

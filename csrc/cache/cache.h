@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "cache/adoption.h"
 #include "cache/grant.h"
 #include "cache/holds.h"
 #include "cache/matcher.h"
@@ -25,6 +26,7 @@ struct Traffic {
 // What one client process has in the cache.
 struct Attachment {
   AttachmentId id = kNone;
+  Owners owner = 0;
   std::vector<Namespace*> spaces;
   std::map<uint64_t, Grant> grants;
   Traffic traffic;
@@ -36,17 +38,19 @@ struct CacheOptions {
   TierOptions dram;
   Duration hold_lifetime;
   Duration grant_lifetime;
+  std::optional<TierOptions> lower{};
 };
 
 // Everything the daemon knows of its contents, and the operations that clients ask for. One
 // thread uses it, and passes the time in.
 //
-// DRAM decides what is a hit. A GPU pool holds copies of DRAM's entries, and loses them with it.
+// A hit is in DRAM or in the lower tier, and is always loaded through DRAM. A GPU pool holds copies
+// of DRAM's entries, and loses them with it.
 class Cache {
  public:
   explicit Cache(const CacheOptions& options);
 
-  Attachment& attach(AttachmentId id);
+  Attachment& attach(AttachmentId id, Owners owner = 0);
   // Only for a client that can no longer touch its pages.
   void detach(AttachmentId id);
   uint32_t open(Attachment& client, NamespaceSpec spec);
@@ -76,7 +80,9 @@ class Cache {
   Holds& holds() { return holds_; }
   Recorder& recorder() { return requests_.recorder(); }
   Tier* tier(Place place) { return place < kMaxPlaces ? tiers_[place].get() : nullptr; }
-  const Namespaces& namespaces() const { return namespaces_; }
+  LowerTier* lower() { return lower_.get(); }
+  Adoption& adoption() { return adoption_; }
+  Namespaces& namespaces() { return namespaces_; }
   const std::map<AttachmentId, Attachment>& attachments() const { return attachments_; }
   const Traffic& traffic() const { return traffic_; }
 
@@ -86,11 +92,14 @@ class Cache {
   void count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount);
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, uint32_t longest, Time now);
+  Verdict consult_lower(const Chain& chain, const Grant& grant, Verdict verdict);
   uint32_t publish(Attachment& client, Grant& grant);
 
   std::array<std::unique_ptr<Tier>, kMaxPlaces> tiers_;
   uint32_t serving_pools_ = 0;  // A bit for each place.
   Namespaces namespaces_;
+  Adoption adoption_;
+  std::unique_ptr<LowerTier> lower_;
   Holds holds_;
   Matcher matcher_;
   Requests requests_;

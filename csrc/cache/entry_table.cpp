@@ -4,38 +4,111 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
+#include <stdexcept>
 
 namespace ucmd {
+namespace {
+
+constexpr size_t kHeaderBytes = 4096;  // The arena's creator writes its start.
+constexpr size_t kNeverUsedOffset = 64;
+constexpr size_t kMaxNoteRecords = 1 << 15;
+
+size_t records_for(size_t overflow_bytes) {
+  return 1 + divide_up(overflow_bytes, sizeof(EntryKey));
+}
+
+}  // namespace
 
 EntryTable::EntryTable(int descriptor, uint32_t pages)
     : descriptor_(Descriptor::copy_of(descriptor)),
-      mapping_(descriptor, segment_bytes(pages)),
-      records_(reinterpret_cast<Entry*>(mapping_.data() + kHeaderBytes)) {
+      mapping_(descriptor, kHeaderBytes + (pages + kMaxNoteRecords) * sizeof(Entry)),
+      records_(reinterpret_cast<Entry*>(mapping_.data() + kHeaderBytes)),
+      never_used_(*reinterpret_cast<uint32_t*>(mapping_.data() + kNeverUsedOffset)) {
   if (ftruncate(descriptor, mapping_.size()) != 0) throw_errno("ftruncate");
 }
 
 EntryId EntryTable::add(const EntryKey& key, std::span<const Extent> extents) {
-  if (!ensure_room(1 + divide_up(extents.size() - 1, Entry::kOverflowExtents))) return kNone;
+  const auto further = std::as_bytes(extents.subspan(1));
+  if (!ensure_room(records_for(further.size()))) return kNone;
   const EntryId id = take_record(EntryState::kUnlisted);
   records_[id].key = key;
   records_[id].extent = extents.front();
-  extents = extents.subspan(1);
-  for (EntryId last = id; !extents.empty();) {
-    last = records_[last].overflow = take_record(EntryState::kOverflow);
-    const auto part = extents.first(std::min(extents.size(), Entry::kOverflowExtents));
-    records_[last].more_extents = {};
-    std::ranges::copy(part, records_[last].more_extents.begin());
-    extents = extents.subspan(part.size());
-  }
+  append(id, further);
+  // A crash must not find an owner on a record that is not whole.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
   return id;
 }
 
+EntryId EntryTable::add_note(std::span<const std::byte> bytes) {
+  const size_t records = records_for(bytes.size());
+  if (note_records_ + records > kMaxNoteRecords || !ensure_room(records)) return kNone;
+  note_records_ += records;
+  const EntryId id = take_record(EntryState::kUnlisted);
+  records_[id].extent = {0, static_cast<uint32_t>(bytes.size())};
+  append(id, bytes);
+  records_[id].state.store(EntryState::kNote, std::memory_order_release);
+  return id;
+}
+
+void EntryTable::append(EntryId last, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    last = records_[last].overflow = take_record(EntryState::kOverflow);
+    const size_t size = std::min(bytes.size(), sizeof(EntryKey));
+    records_[last].more_extents = {};
+    std::memcpy(records_[last].more_extents.data(), bytes.data(), size);
+    bytes = bytes.subspan(size);
+  }
+}
+
+std::vector<std::byte> EntryTable::note(EntryId id) const {
+  std::vector<std::byte> bytes;
+  for (EntryId part = records_[id].overflow; part != kNone; part = records_[part].overflow) {
+    std::ranges::copy(bytes_of(records_[part].more_extents), std::back_inserter(bytes));
+  }
+  bytes.resize(std::min<size_t>(bytes.size(), records_[id].extent.count));
+  return bytes;
+}
+
 void EntryTable::remove(EntryId id) {
+  const bool is_note = records_[id].state.load(std::memory_order_relaxed) == EntryState::kNote;
   for (; id != kNone; id = records_[id].overflow) {
     records_[id].state.store(EntryState::kFree, std::memory_order_release);
     records_[id].next = std::exchange(first_free_, id);
     --in_use_;
+    note_records_ -= is_note;
   }
+}
+
+std::vector<EntryId> EntryTable::recover(Owners alive) {
+  const std::runtime_error damaged("its entry table is damaged");
+  if (kHeaderBytes + size_t{never_used_} * sizeof(Entry) > mapping_.size()) throw damaged;
+  std::vector<EntryId> kept;
+  std::vector<bool> used(never_used_);
+  for (EntryId id = 0; id < never_used_; ++id) {
+    Entry& record = records_[id];
+    const EntryState state = record.state;
+    if (state > EntryState::kNote) throw damaged;
+    record.owners &= alive;
+    const bool in_use = state == EntryState::kUnlisted && record.owners != 0;
+    if (!in_use && state != EntryState::kPublished && state != EntryState::kNote) continue;
+    record.next = kNone;
+    record.pins = record.lent = 0;
+    kept.push_back(id);
+    for (EntryId part = id; part != kNone; part = records_[part].overflow) {
+      if (part >= never_used_ || used[part]) throw damaged;
+      if (part != id && records_[part].state != EntryState::kOverflow) throw damaged;
+      used[part] = true;
+      ++in_use_;
+      note_records_ += state == EntryState::kNote;
+    }
+  }
+  for (EntryId id = never_used_; id-- > 0;) {
+    if (used[id]) continue;
+    records_[id].state = EntryState::kFree;
+    records_[id].next = std::exchange(first_free_, id);
+  }
+  return kept;
 }
 
 // The segment is sized for one entry per page but backed as it fills, since entries are usually
@@ -44,6 +117,7 @@ bool EntryTable::ensure_room(size_t records) {
   constexpr size_t kStepBytes = 256 << 10;
   const size_t needed = kHeaderBytes + (in_use_ + records) * sizeof(Entry);
   if (needed <= allocated_bytes_) return true;
+  if (needed > mapping_.size()) return false;
   const size_t target = std::min<size_t>(round_up(needed, kStepBytes), mapping_.size());
   if (fallocate(descriptor_.number(), 0, allocated_bytes_, target - allocated_bytes_) != 0) {
     return false;
@@ -57,9 +131,9 @@ EntryId EntryTable::take_record(EntryState state) {
       first_free_ == kNone ? never_used_++ : std::exchange(first_free_, records_[first_free_].next);
   ++in_use_;
   Entry& record = records_[id];
-  record.state.store(state, std::memory_order_relaxed);
   record.overflow = record.next = kNone;
-  record.pins = 0;
+  record.pins = record.lent = record.owners = record.volume = 0;
+  record.state.store(state, std::memory_order_release);
   return id;
 }
 

@@ -10,12 +10,16 @@
 
 namespace ucmd {
 
-enum class EntryState : uint32_t {
+enum class EntryState : uint8_t {
   kFree = 0,
   kUnlisted = 1,   // Owns pages, but is no hit: not yet committed, or evicted while being read.
   kPublished = 2,  // Its pages hold the bytes of its key.
-  kOverflow = 3,   // Lists further extents of another entry.
+  kOverflow = 3,   // Continues another record.
+  kNote = 4,       // Holds bytes that the next daemon needs. Its extent's count is their length.
 };
+
+// Each attachment has one of these bits, though not to itself if there are many.
+using Owners = uint16_t;
 
 struct EntryKey {
   Hash space;
@@ -31,15 +35,20 @@ struct Entry {
   static constexpr size_t kOverflowExtents = sizeof(EntryKey) / sizeof(Extent);
 
   std::atomic<EntryState> state;
+  uint8_t volume;
+  Owners owners;     // Everyone who has pinned it since it last had no pin.
   EntryId overflow;  // The next record with extents of this entry.
   Extent extent;
   union {
     EntryKey key;
     std::array<Extent, kOverflowExtents> more_extents;
   };
-  // These two mean something only to the running daemon.
-  EntryId next;   // The block's next shard, or the next free record.
-  uint32_t pins;  // Grants that have been told its pages.
+  // The rest means something only to the running daemon.
+  EntryId next;        // The block's next shard, or the next free record.
+  uint32_t pins : 31;  // Grants that have been told its pages.
+  uint32_t lent : 1;   // The daemon itself is copying it to or from a lower tier.
+
+  bool published() const { return state.load(std::memory_order_relaxed) == EntryState::kPublished; }
 };
 static_assert(sizeof(Entry) == 80);
 
@@ -49,9 +58,6 @@ static_assert(sizeof(Entry) == 80);
 // published records are true at any instant, even if the daemon is killed.
 class EntryTable {
  public:
-  static constexpr size_t kHeaderBytes = 4096;  // Written by the arena's creator.
-  static size_t segment_bytes(uint32_t pages) { return kHeaderBytes + pages * sizeof(Entry); }
-
   EntryTable(int descriptor, uint32_t pages);
 
   Entry& operator[](EntryId id) { return records_[id]; }
@@ -59,7 +65,13 @@ class EntryTable {
 
   // Adds an unlisted entry, or returns kNone if the segment cannot grow.
   EntryId add(const EntryKey& key, std::span<const Extent> extents);
+  // Returns kNone if the notes have used up their room.
+  EntryId add_note(std::span<const std::byte> bytes);
+  std::vector<std::byte> note(EntryId id) const;
   void remove(EntryId id);
+  // Takes over the table of a dead daemon, and frees each record but those that it returns: the
+  // notes, the published entries, and the entries that `alive` may still be copying.
+  std::vector<EntryId> recover(Owners alive);
 
   template <typename Visit>
   void for_each_extent(EntryId id, Visit visit) const {
@@ -74,14 +86,16 @@ class EntryTable {
  private:
   bool ensure_room(size_t records);
   EntryId take_record(EntryState state);
+  void append(EntryId first, std::span<const std::byte> bytes);
 
   Descriptor descriptor_;
   Mapping mapping_;
   Entry* records_;
+  uint32_t& never_used_;  // In the header.
   size_t allocated_bytes_ = 0;
-  EntryId never_used_ = 0;
   EntryId first_free_ = kNone;
   size_t in_use_ = 0;
+  size_t note_records_ = 0;
 };
 
 }  // namespace ucmd

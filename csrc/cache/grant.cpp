@@ -29,26 +29,21 @@ StoreHints Chain::hints() const {
 }
 
 BlockId Stake::claim_next(const Chain& chain, BlockId found) {
-  BlockIndex& index = tier->index();
   const Hash& key = chain.keys[claims.size()];
-  const BlockId block = found != kNone ? found : index.find_or_add(chain.group_id(), key);
-  tier->claim(block);
-  if (chain.linked() && index[block].parent == kNone) {
-    if (!claims.empty()) {
-      index.link(block, claims.back());
-    } else if (chain.parent != nullptr) {
-      const BlockId parent = index.find_or_add(chain.group_id(), *chain.parent);
-      tier->claim(parent);  // Should the link be ignored, the unclaim removes an unknown parent.
-      index.link(block, parent);
-      tier->unclaim(parent);
-    }
+  BlockId block = found;
+  if (block == kNone || claims.empty()) {
+    block = tier->claim(chain.group_id(), key,
+                        claims.empty() && chain.linked() ? chain.parent : nullptr);
+  } else {
+    tier->claim(block);
   }
+  if (chain.linked() && !claims.empty()) tier->index().link(block, claims.back());
   claims.push_back(block);
   return block;
 }
 
 void Stake::pin_for_reading(uint32_t position, EntryId entry) {
-  tier->pin(entry);
+  tier->pin(entry, owner);
   pins.push_back({position, entry, false});
   pinned_bytes += tier->padded(tier->entries()[entry].key.bytes);
 }
@@ -73,6 +68,7 @@ size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
                                         parent && chain.linked() ? *parent : Hash{}, chain.group,
                                         chain.shard, bytes});
     if (entry == kNone) break;
+    tier->pin(entry, owner);
     pins.push_back({position, entry, true});
     pinned_bytes += tier->padded(bytes);
     ++reserved;

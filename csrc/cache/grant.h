@@ -40,6 +40,7 @@ struct Stake {
 
   Tier* tier;
   Place place;
+  Owners owner = 0;
   std::vector<BlockId> claims{};  // By position. Empty once the grant has gone stale.
   std::vector<Pin> pins{};
   uint64_t pinned_bytes = 0;
@@ -62,6 +63,7 @@ struct Stake {
 // may yet copy, but it loses its claims and with them the right to publish.
 struct Grant {
   bool storing = false;
+  bool hurried = false;  // Its store would not wait for the lower tier.
   uint32_t count = 0;
   uint32_t block_bytes = 0;
   Time deadline;

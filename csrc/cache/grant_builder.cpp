@@ -68,7 +68,7 @@ Verdict GrantBuilder::acquire() {
   return verdict;
 }
 
-Verdict GrantBuilder::reserve() {
+Verdict GrantBuilder::reserve(LowerTier* lower) {
   Stake& dram = grant_.stakes[0];
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> missing;
@@ -76,7 +76,8 @@ Verdict GrantBuilder::reserve() {
   uint32_t position = 0;
   for (; position < chain_.keys.size(); ++position) {
     const BlockId found = allowances_[0].found[position];
-    if (dram.tier->entry_of(found, chain_.shard) == kNone) {
+    if (dram.tier->entry_of(found, chain_.shard) == kNone &&
+        (!lower || lower->find(chain_.space, chain_.group, chain_.keys[position]) == kNone)) {
       if (missing.size() == most_missing) {
         if (position == 0) verdict = Verdict::kBusy;
         break;

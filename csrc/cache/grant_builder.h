@@ -13,7 +13,8 @@ class GrantBuilder {
                std::vector<Stake> tiers, Grant& grant);
 
   Verdict acquire();
-  Verdict reserve();
+  // Blocks that `lower` has, if it is not null, are in place already.
+  Verdict reserve(LowerTier* lower);
 
  private:
   // What the grant may still take of one tier, in blocks.

@@ -18,10 +18,11 @@ uint64_t random_first_id() {
 
 }  // namespace
 
-Holds::Holds(Tier& tier, Duration lifetime)
-    : tier_(tier), lifetime_(lifetime), next_id_(random_first_id()) {}
+Holds::Holds(Tier& tier, Tier* lower, Duration lifetime)
+    : tier_(tier), lower_(lower), lifetime_(lifetime), next_id_(random_first_id()) {}
 
-void Holds::add(std::span<const BlockId> blocks, AttachmentId owner, Time now) {
+void Holds::add(std::span<const BlockId> blocks, std::span<const BlockId> lower_blocks,
+                AttachmentId owner, Time now) {
   const uint64_t id = next_id_++;
   const std::pair owner_key(owner, blocks.back());
   for (auto [same, last] = by_owner_and_last_block_.equal_range(owner_key); same != last; ++same) {
@@ -31,9 +32,15 @@ void Holds::add(std::span<const BlockId> blocks, AttachmentId owner, Time now) {
     }
   }
   for (const BlockId block : blocks) tier_.claim(block);
+  for (const BlockId block : lower_blocks) lower_->claim(block);
   claims_ += blocks.size();
-  const Position hold = holds_.insert(
-      holds_.end(), Hold{id, now + lifetime_, owner, 1, {blocks.begin(), blocks.end()}});
+  const Position hold =
+      holds_.insert(holds_.end(), Hold{id,
+                                       now + lifetime_,
+                                       owner,
+                                       1,
+                                       {blocks.begin(), blocks.end()},
+                                       {lower_blocks.begin(), lower_blocks.end()}});
   by_id_.emplace(id, hold);
   if (owner != kNone) by_owner_and_last_block_.emplace(owner_key, hold);
   while (holds_.size() > 1 && (holds_.size() > kMaxHolds || claims_ > kMaxClaims)) {
@@ -83,6 +90,7 @@ void Holds::end(Position hold) {
     by_owner_and_last_block_.erase(listed);
   }
   for (const BlockId block : hold->blocks) tier_.unclaim(block);
+  for (const BlockId block : hold->lower_blocks) lower_->unclaim(block);
   claims_ -= hold->blocks.size();
   by_id_.erase(hold->id);
   holds_.erase(hold);

@@ -17,13 +17,14 @@ using AttachmentId = uint32_t;
 // knows, so it ends when its owner transfers its last block, or detaches.
 class Holds {
  public:
-  Holds(Tier& tier, Duration lifetime);
+  Holds(Tier& tier, Tier* lower, Duration lifetime);
 
   // The id that the next hold gets, so that a reply can go out before the hold is made.
   uint64_t next_id() const { return next_id_; }
   size_t size() const { return holds_.size(); }
 
-  void add(std::span<const BlockId> blocks, AttachmentId owner, Time now);
+  void add(std::span<const BlockId> blocks, std::span<const BlockId> lower_blocks,
+           AttachmentId owner, Time now);
   bool renew(uint64_t id, Time now);
   void drop(uint64_t id);
   void transferred(AttachmentId owner, std::span<const BlockId> blocks);
@@ -37,7 +38,8 @@ class Holds {
     Time deadline;
     AttachmentId owner;
     uint32_t lookups;  // Repeats of one lookup share an owned hold, and each awaits its load.
-    std::vector<BlockId> blocks;
+    std::vector<BlockId> blocks;  // In DRAM's index, even those that are only below it.
+    std::vector<BlockId> lower_blocks;
   };
   using Position = std::list<Hold>::iterator;
 
@@ -45,6 +47,7 @@ class Holds {
   void end(Position hold);
 
   Tier& tier_;
+  Tier* lower_;
   Duration lifetime_;
   uint64_t next_id_;
   size_t claims_ = 0;

@@ -22,6 +22,10 @@ uint32_t Matcher::run(const Namespace& space, std::span<const Hash> keys) {
   return longest_;
 }
 
+bool Matcher::is_below(const Namespace& space, size_t group, const Hash& key) const {
+  return lower_ != nullptr && lower_->find(space, group, key) != kNone;
+}
+
 size_t Matcher::find_leading(const Namespace& space, size_t group, std::span<const Hash> keys) {
   constexpr size_t kStride = 512;  // A miss costs at most this many needless probes.
   std::vector<BlockId>& found = found_[group];
@@ -32,7 +36,8 @@ size_t Matcher::find_leading(const Namespace& space, size_t group, std::span<con
     index.find_many(space.first_group + group, keys.subspan(start, count),
                     std::span(found).subspan(start));
     for (size_t i = start; i < start + count; ++i) {
-      if (found[i] == kNone || index[found[i]].shards != space.shards_needed[group]) return i;
+      if (found[i] != kNone && index[found[i]].shards == space.shards_needed[group]) continue;
+      if (!is_below(space, group, keys[i])) return i;
     }
   }
   return keys.size();
@@ -48,9 +53,53 @@ void Matcher::strike_broken_windows(const Namespace& space, size_t group,
   size_t present = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
     const bool hit = found[i] != kNone && index[found[i]].shards == space.shards_needed[group];
-    present = hit ? present + 1 : 0;
+    present = hit || is_below(space, group, keys[i]) ? present + 1 : 0;
     if (present < std::min(window, i + 1)) usable_[i / 8] &= ~(1 << i % 8);
   }
+}
+
+// Calls `visit(first, end)` for each range of positions that some usable length needs.
+template <typename Visit>
+void Matcher::for_each_needed(size_t window, Visit visit) const {
+  if (window == 0) return visit(0, longest_);
+  for (size_t length = 1, covered = 0; length <= longest_; ++length) {
+    if (!is_usable(length)) continue;
+    visit(std::max(covered, length - std::min(window, length)), length);
+    covered = length;
+  }
+}
+
+std::span<const BlockId> Matcher::use_lower(const Namespace& space, std::span<const Hash> keys,
+                                            Time now) {
+  needed_below_.clear();
+  if (lower_ == nullptr) return {};
+  Tier& below = lower_->volumes.tier();
+  found_below_.resize(longest_);
+  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
+    const GroupId group_id = space.first_group + group;
+    const size_t window = space.spec.groups[group].window;
+    const size_t first_loaded = window == 0 ? 0 : longest_ - std::min<size_t>(window, longest_);
+    size_t unloaded = needed_below_.size();
+    below.index().find_many(group_id, keys.first(longest_), found_below_);
+    for_each_needed(window, [&](size_t first, size_t end) {
+      for (size_t i = first; i < end; ++i) {
+        const BlockId copy = found_below_[i];
+        if (copy == kNone) continue;
+        needed_below_.push_back(copy);
+        unloaded += i < first_loaded;
+        if (window == 0 && i > 0 && found_below_[i - 1] != kNone) {
+          below.index().link(copy, found_below_[i - 1]);
+        }
+        BlockId& block = found_[group][i];
+        if (block == kNone) block = tier_.index().find_or_add(group_id, keys[i]);
+        if (i >= first_loaded && tier_.index()[block].shards != space.shards_needed[group]) {
+          lower_->promoter.prefetch(copy, now);
+        }
+      }
+    });
+    below.policy().used(std::span(needed_below_).subspan(unloaded));
+  }
+  return needed_below_;
 }
 
 std::span<const BlockId> Matcher::use(const Namespace& space) {
@@ -64,17 +113,11 @@ std::span<const BlockId> Matcher::use(const Namespace& space) {
       for (size_t i = 1; i < path.size(); ++i) {
         if (index[path[i]].parent == kNone) index.link(path[i], path[i - 1]);
       }
-      tier_.policy().used(path);
-      needed_.insert(needed_.end(), path.begin(), path.end());
-      continue;
     }
-    tier_.policy().used(path.last(std::min(window, path.size())));
-    for (size_t length = 1, covered = 0; length <= longest_; ++length) {
-      if (!is_usable(length)) continue;
-      const size_t first = std::max(covered, length - std::min(window, length));
-      needed_.insert(needed_.end(), path.begin() + first, path.begin() + length);
-      covered = length;
-    }
+    tier_.policy().used(window == 0 ? path : path.last(std::min(window, path.size())));
+    for_each_needed(window, [&](size_t first, size_t end) {
+      needed_.insert(needed_.end(), path.begin() + first, path.begin() + end);
+    });
   }
   return needed_;
 }

@@ -1,15 +1,15 @@
 #pragma once
 
 #include "cache/namespaces.h"
-#include "cache/tier.h"
+#include "lower/lower_tier.h"
 
 namespace ucmd {
 
 // Applies the window rule: a prefix length is usable when, for every group and shard, the window
-// that ends there is present. Results last until the next `run`.
+// that ends there is present, in DRAM or below it. Results last until the next `run`.
 class Matcher {
  public:
-  explicit Matcher(Tier& tier) : tier_(tier) {}
+  Matcher(Tier& tier, LowerTier* lower) : tier_(tier), lower_(lower) {}
 
   // Returns the longest usable length.
   uint32_t run(const Namespace& space, std::span<const Hash> keys);
@@ -19,20 +19,29 @@ class Matcher {
   std::span<const BlockId> hits(size_t group) const {
     return std::span(found_[group]).first(longest_);
   }
+  // Gives the needed blocks that are only below DRAM a place in DRAM's index, which a hold must
+  // then claim, and starts promoting them. Returns the needed blocks of the lower tier.
+  std::span<const BlockId> use_lower(const Namespace& space, std::span<const Hash> keys, Time now);
   // Tells the policy of the hit, and returns the blocks that the usable lengths need. This is
   // apart from `run` so that the client need not wait for it.
   std::span<const BlockId> use(const Namespace& space);
 
  private:
   bool is_usable(size_t length) const { return usable_[(length - 1) / 8] >> (length - 1) % 8 & 1; }
+  bool is_below(const Namespace& space, size_t group, const Hash& key) const;
+  template <typename Visit>
+  void for_each_needed(size_t window, Visit visit) const;
   size_t find_leading(const Namespace& space, size_t group, std::span<const Hash> keys);
   void strike_broken_windows(const Namespace& space, size_t group, std::span<const Hash> keys);
 
   Tier& tier_;
+  LowerTier* lower_;
   uint32_t longest_ = 0;
   std::vector<std::vector<BlockId>> found_;  // Per group and key.
   std::vector<uint8_t> usable_;
   std::vector<BlockId> needed_;
+  std::vector<BlockId> found_below_;
+  std::vector<BlockId> needed_below_;
 };
 
 }  // namespace ucmd

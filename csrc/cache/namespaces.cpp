@@ -5,7 +5,7 @@
 
 namespace ucmd {
 
-Namespace& Namespaces::open(NamespaceSpec spec) {
+Namespace& Namespaces::open(NamespaceSpec spec, EntryId note) {
   auto found = by_digest_.find(spec.digest);
   if (found == by_digest_.end()) {
     if (next_group_ >= kNone - kMaxGroups) throw ProtocolError("the daemon is out of group ids");
@@ -23,8 +23,10 @@ Namespace& Namespaces::open(NamespaceSpec spec) {
   } else if (found->second.spec.groups != spec.groups) {
     throw ProtocolError("a known namespace was opened with other block sizes");
   }
-  ++found->second.attachments;
-  return found->second;
+  Namespace& space = found->second;
+  if (space.note == kNone) space.note = note != kNone ? note : notes_.add_note(space.spec.pack());
+  ++space.attachments;
+  return space;
 }
 
 void Namespaces::close(Namespace& space) {
@@ -32,16 +34,24 @@ void Namespaces::close(Namespace& space) {
   forget_if_unused(space);
 }
 
-void Namespaces::entry_added(const Hash& digest, uint32_t bytes) {
-  Namespace& space = by_digest_.at(digest);
-  ++space.entries;
-  space.payload_bytes += bytes;
+const Namespace* Namespaces::vouch_for(const EntryKey& key) const {
+  const auto found = by_digest_.find(key.space);
+  if (found == by_digest_.end() || key.group >= found->second.spec.groups.size()) return nullptr;
+  const auto& shard_bytes = found->second.spec.groups[key.group].shard_bytes;
+  const bool fits = key.shard < shard_bytes.size() && key.bytes == shard_bytes[key.shard];
+  return fits && key.bytes > 0 ? &found->second : nullptr;
 }
 
-void Namespaces::entry_removed(const Hash& digest, uint32_t bytes) {
-  Namespace& space = by_digest_.at(digest);
-  --space.entries;
-  space.payload_bytes -= bytes;
+void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
+  Usage& usage = by_digest_.at(key.space).*tier;
+  ++usage.entries;
+  usage.payload_bytes += key.bytes;
+}
+
+void Namespaces::entry_removed(const EntryKey& key, Usage Namespace::* tier) {
+  Namespace& space = by_digest_.at(key.space);
+  --(space.*tier).entries;
+  (space.*tier).payload_bytes -= key.bytes;
   forget_if_unused(space);
 }
 
@@ -53,7 +63,9 @@ std::vector<Namespace> Namespaces::list() const {
 }
 
 void Namespaces::forget_if_unused(const Namespace& space) {
-  if (space.attachments == 0 && space.entries == 0) by_digest_.erase(Hash(space.spec.digest));
+  if (space.attachments + space.dram.entries + space.lower.entries > 0) return;
+  if (space.note != kNone) notes_.remove(space.note);
+  by_digest_.erase(Hash(space.spec.digest));
 }
 
 }  // namespace ucmd

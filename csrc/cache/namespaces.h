@@ -2,11 +2,17 @@
 
 #include <memory>
 #include <unordered_map>
+#include <unordered_set>
 
-#include "cache/block_index.h"
+#include "cache/entry_table.h"
 #include "ipc/protocol.h"
 
 namespace ucmd {
+
+struct Usage {
+  uint64_t entries = 0;
+  uint64_t payload_bytes = 0;
+};
 
 struct Namespace {
   NamespaceSpec spec;
@@ -15,23 +21,34 @@ struct Namespace {
   std::vector<uint64_t> group_bytes{};  // Per group: one block, over all shards.
   uint64_t position_bytes = 0;          // Their sum.
   uint64_t attachments = 0;
-  uint64_t entries = 0;
-  uint64_t payload_bytes = 0;
+  Usage dram{};
+  Usage lower{};
   uint64_t hit_blocks = 0;
+  EntryId note = kNone;  // Its spec in DRAM's table, for the next daemon.
 };
 
 // The namespaces that a client has open or that have entries. The others are forgotten.
 class Namespaces {
  public:
-  Namespace& open(NamespaceSpec spec);
+  explicit Namespaces(EntryTable& notes) : notes_(notes) {}
+
+  // Pass `note` if the spec was read from it.
+  Namespace& open(NamespaceSpec spec, EntryId note = kNone);
   void close(Namespace& space);
-  void entry_added(const Hash& digest, uint32_t bytes);
-  void entry_removed(const Hash& digest, uint32_t bytes);
+  const Namespace& of(const EntryKey& key) const { return by_digest_.at(key.space); }
+  // The namespace of a key that was read back from storage, or null if none has such an entry.
+  const Namespace* vouch_for(const EntryKey& key) const;
+  void entry_added(const EntryKey& key, Usage Namespace::* tier);
+  void entry_removed(const EntryKey& key, Usage Namespace::* tier);
   std::vector<Namespace> list() const;
+
+  // The digests that are being purged. Their blocks must not move between tiers meanwhile.
+  std::unordered_multiset<Hash, HashHasher> purging;
 
  private:
   void forget_if_unused(const Namespace& space);
 
+  EntryTable& notes_;
   std::unordered_map<Hash, Namespace, HashHasher> by_digest_;
   GroupId next_group_ = 0;
 };

@@ -20,6 +20,18 @@ Extent PageAllocator::take(uint32_t wanted) {
   return taken;
 }
 
+bool PageAllocator::take_exactly(Extent extent) {
+  const uint64_t end = uint64_t{extent.first} + extent.count;
+  const auto hole = by_end_.upper_bound(extent.first);
+  if (extent.count == 0 || hole == by_end_.end() || hole->first < end) return false;
+  const uint32_t start = hole->first - hole->second;
+  if (start > extent.first) return false;
+  resize(hole, hole->first - end);
+  free_ -= end - start;
+  if (start < extent.first) give_back({start, extent.first - start});
+  return true;
+}
+
 void PageAllocator::give_back(Extent extent) {
   const uint32_t end = extent.first + extent.count;
   uint32_t count = extent.count;

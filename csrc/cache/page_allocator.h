@@ -22,10 +22,13 @@ class PageAllocator {
 
   uint32_t total_pages() const { return total_; }
   uint32_t free_pages() const { return free_; }
+  uint32_t used_pages() const { return total_ - free_; }
 
   // Takes `wanted` pages from the smallest hole that has them, or else the whole of the largest
   // hole. At least one page must be free.
   Extent take(uint32_t wanted);
+  // Takes these very pages, or returns false if one of them is not free.
+  bool take_exactly(Extent extent);
   void give_back(Extent extent);
 
  private:

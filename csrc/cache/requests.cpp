@@ -51,13 +51,23 @@ void Requests::announce(const Namespace& space, size_t group, std::span<const Ha
   blocks_.resize(keys.size());
   dram_.index().find_many(group_id, keys.subspan(hits.size()),
                           std::span(blocks_).subspan(hits.size()));
-  dram_.policy().requested({.group = group_id,
-                            .linked = space.spec.groups[group].window == 0,
-                            .keys = keys,
-                            .blocks = blocks_,
-                            .block_bytes = dram_.padded(space.group_bytes[group]),
-                            .position_bytes = dram_.padded(space.position_bytes),
-                            .now = now});
+  const Stretch stretch{.group = group_id,
+                        .linked = space.spec.groups[group].window == 0,
+                        .keys = keys,
+                        .blocks = blocks_,
+                        .block_bytes = dram_.padded(space.group_bytes[group]),
+                        .position_bytes = dram_.padded(space.position_bytes),
+                        .now = now};
+  dram_.policy().requested(stretch);
+  tell_lower(stretch);
+}
+
+void Requests::tell_lower(Stretch stretch) {
+  if (lower_ == nullptr) return;
+  blocks_.resize(stretch.keys.size());
+  lower_->index().find_many(stretch.group, stretch.keys, blocks_);
+  stretch.blocks = blocks_;
+  lower_->policy().requested(stretch);
 }
 
 void Requests::granted(AttachmentId client, const Chain& chain, const Grant& grant) {
@@ -74,6 +84,7 @@ void Requests::granted(AttachmentId client, const Chain& chain, const Grant& gra
   }
   if (client == announced_loader_ || dram_.index()[blocks.back()].claims > 1) return;
   dram_.policy().requested(chain.stretch(dram_, blocks));
+  tell_lower(chain.stretch(dram_, blocks));
   recorder_.transferred(chain, chain.keys.first(blocks.size()), false);
 }
 

@@ -9,14 +9,14 @@
 
 namespace ucmd {
 
-// Tells DRAM's policy, and the recorder, of each request once.
+// Tells the policies of DRAM and the lower tier, and the recorder, of each request once.
 //
 // A request's first lookup stands for it, since only a lookup has all the keys, hit or not. A
 // scheduler may repeat the lookup while the request waits, and the load then fetches what was
 // found: neither is a further request. A load that no lookup announced is one.
 class Requests {
  public:
-  explicit Requests(Tier& dram) : dram_(dram) {}
+  Requests(Tier& dram, Tier* lower) : dram_(dram), lower_(lower) {}
 
   // Call both before the lookup's hold is made, or ended by the grant.
   void looked_up(const Namespace& space, std::span<const Hash> keys, const Matcher& matcher,
@@ -38,8 +38,10 @@ class Requests {
 
   void announce(const Namespace& space, size_t group, std::span<const Hash> keys,
                 std::span<const BlockId> hits, Time now);
+  void tell_lower(Stretch stretch);
 
   Tier& dram_;
+  Tier* lower_;
   Recorder recorder_;
   Recent unfinished_;  // Last keys that no transfer has reached.
   Recent unloaded_;    // First keys that no load has begun with.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cassert>
+#include <numeric>
 
 namespace ucmd {
 namespace {
@@ -9,8 +10,14 @@ namespace {
 // With less, a small tier would forget a block before it came back.
 constexpr uint64_t kLeastDefaultHistoryBytes = 2 << 20;
 
+std::vector<uint32_t> volumes_of(const TierOptions& options) {
+  return options.volumes.empty() ? std::vector{options.pages} : options.volumes;
+}
+
 PolicyLimits limits_of(const TierOptions& options) {
-  const uint64_t capacity_bytes = uint64_t{options.pages} * options.page_bytes;
+  const auto volumes = volumes_of(options);
+  const uint64_t capacity_bytes =
+      std::accumulate(volumes.begin(), volumes.end(), uint64_t{0}) * options.page_bytes;
   return {capacity_bytes, options.history_bytes.value_or(
                               std::max(capacity_bytes / 100, kLeastDefaultHistoryBytes))};
 }
@@ -21,17 +28,32 @@ Tier::Tier(const TierOptions& options)
     : page_bytes_(options.page_bytes),
       may_decline_(options.may_decline),
       limits_(limits_of(options)),
-      pages_(options.pages),
       entries_(options.table_descriptor, options.pages),
-      policy_(make_policy(options.policy, index_, limits_)) {}
+      policy_(make_policy(options.policy, index_, limits_)) {
+  for (const uint32_t pages : volumes_of(options)) volumes_.emplace_back(pages);
+}
 
 TierStats Tier::stats() const {
   TierStats stats = stats_;
   stats.capacity_bytes = capacity_bytes();
-  stats.used_bytes = capacity_bytes() - uint64_t{pages_.free_pages()} * page_bytes_;
+  for (const PageAllocator& volume : volumes_) {
+    stats.used_bytes += uint64_t{volume.used_pages()} * page_bytes_;
+  }
   stats.history_bytes = policy_->history_bytes();
   stats.history_limit_bytes = limits_.history_bytes;
   return stats;
+}
+
+BlockId Tier::claim(GroupId group, const Hash& hash, const Hash* parent_hash) {
+  const BlockId block = index_.find_or_add(group, hash);
+  claim(block);
+  if (parent_hash != nullptr && index_[block].parent == kNone) {
+    const BlockId parent = index_.find_or_add(group, *parent_hash);
+    claim(parent);  // Should the link be ignored, the unclaim removes an unknown parent.
+    index_.link(block, parent);
+    unclaim(parent);
+  }
+  return block;
 }
 
 EntryId Tier::entry_of(BlockId block, uint16_t shard) const {
@@ -41,8 +63,9 @@ EntryId Tier::entry_of(BlockId block, uint16_t shard) const {
 }
 
 bool Tier::make_room(uint64_t pages, BlockId newcomer) {
-  while (pages_.free_pages() < pages) {
+  while (volumes_[0].free_pages() < pages) {
     const BlockId victim = policy_->victim();
+    if (victim == kNone && spill && spill()) continue;
     if (victim == kNone) return false;
     if (may_decline_ && newcomer != kNone && !policy_->admits(newcomer, victim)) return false;
     assert(index_[victim].evictable());
@@ -51,16 +74,33 @@ bool Tier::make_room(uint64_t pages, BlockId newcomer) {
   return true;
 }
 
-EntryId Tier::create(const EntryKey& key) {
+EntryId Tier::create(const EntryKey& key, uint8_t volume) {
+  PageAllocator& pages = volumes_[volume];
   uint32_t wanted = pages_for(key.bytes);
-  if (wanted > pages_.free_pages()) return kNone;
+  if (wanted > pages.free_pages()) return kNone;
   extents_.clear();
-  for (; wanted > 0; wanted -= extents_.back().count) extents_.push_back(pages_.take(wanted));
-  const EntryId entry = entries_.add(key, extents_);
+  for (; wanted > 0; wanted -= extents_.back().count) extents_.push_back(pages.take(wanted));
+  return record(key, volume);
+}
+
+EntryId Tier::create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents) {
+  extents_.clear();
+  for (const Extent& extent : extents) {
+    if (!volumes_[volume].take_exactly(extent)) break;
+    extents_.push_back(extent);
+  }
+  return record(key, volume);
+}
+
+// Gives the pages in `extents_` to a new entry, or back if they are not what it needs.
+EntryId Tier::record(const EntryKey& key, uint8_t volume) {
+  uint64_t pages = 0;
+  for (const Extent& extent : extents_) pages += extent.count;
+  const EntryId entry = pages == pages_for(key.bytes) ? entries_.add(key, extents_) : kNone;
   if (entry == kNone) {
-    for (const Extent& extent : extents_) pages_.give_back(extent);
+    for (const Extent& extent : extents_) volumes_[volume].give_back(extent);
   } else {
-    pin(entry);
+    entries_[entry].volume = volume;
   }
   return entry;
 }
@@ -82,7 +122,8 @@ bool Tier::publish(BlockId id, EntryId entry_id) {
   return true;
 }
 
-void Tier::pin(EntryId id) {
+void Tier::pin(EntryId id, Owners owner) {
+  entries_[id].owners |= owner;
   if (entries_[id].pins++ == 0) stats_.held_bytes += padded(entries_[id].key.bytes);
 }
 
@@ -90,8 +131,14 @@ void Tier::unpin(EntryId id) {
   Entry& entry = entries_[id];
   assert(entry.pins > 0);
   if (--entry.pins > 0) return;
+  entry.owners = 0;
   stats_.held_bytes -= padded(entry.key.bytes);
-  if (entry.state.load(std::memory_order_relaxed) == EntryState::kUnlisted) destroy(id);
+  destroy_if_unused(id);
+}
+
+void Tier::take_back(EntryId id) {
+  entries_[id].lent = false;
+  destroy_if_unused(id);
 }
 
 void Tier::evict(BlockId id) {
@@ -106,7 +153,7 @@ void Tier::evict(BlockId id) {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     stats_.payload_bytes -= entry.key.bytes;
     if (on_withdraw) on_withdraw(block, entry);
-    if (entry.pins == 0) destroy(entry_id);
+    destroy_if_unused(entry_id);
   }
   block.shards = 0;
   --stats_.blocks;
@@ -120,9 +167,11 @@ void Tier::settle(BlockId block) {
   if (block != kNone && index_[block].evictable()) policy_->became_evictable(block);
 }
 
-void Tier::destroy(EntryId entry) {
-  entries_.for_each_extent(entry, [&](Extent extent) { pages_.give_back(extent); });
-  entries_.remove(entry);
+void Tier::destroy_if_unused(EntryId id) {
+  const Entry& entry = entries_[id];
+  if (entry.published() || entry.pins > 0 || entry.lent) return;
+  entries_.for_each_extent(id, [&](Extent extent) { volumes_[entry.volume].give_back(extent); });
+  entries_.remove(id);
 }
 
 }  // namespace ucmd

@@ -18,6 +18,8 @@ struct TierOptions {
   std::string policy;
   std::optional<uint64_t> history_bytes{};  // The policy's cap. By default 1% of the tier.
   bool may_decline = false;  // Whether the policy may end a store rather than evict for it.
+  // The pages of each drive, for a tier that has drives. `pages` then only bounds its entries.
+  std::vector<uint32_t> volumes{};
 };
 
 struct TierStats {
@@ -32,13 +34,14 @@ struct TierStats {
   uint64_t history_limit_bytes = 0;
 };
 
-// One pool of pages, in DRAM or on a GPU, with its index and its eviction policy.
+// One pool of pages, in DRAM, on a GPU or on drives, with its index and its eviction policy.
 //
 // A *claim* keeps a block from eviction, and may be taken away. A *pin* keeps an entry's pages
 // from reuse, even past eviction, and only its owner gives it up.
 //
-// An entry is created pinned and unlisted. It is published, then pinned and unpinned by readers,
-// until its block is evicted. Its pages are freed once it is both unlisted and unpinned.
+// An entry is created unlisted, and pinned or lent at once. It is published, then pinned and
+// unpinned by readers, until its block is evicted. Its pages are freed once it is unlisted, and
+// neither pinned nor lent.
 class Tier {
  public:
   explicit Tier(const TierOptions& options);
@@ -46,17 +49,27 @@ class Tier {
 
   // Told of each published entry as it is withdrawn.
   std::function<void(const Block&, const Entry&)> on_withdraw;
+  // Tried when the policy has no victim. Returns whether it evicted something all the same.
+  std::function<bool()> spill;
 
   BlockIndex& index() { return index_; }
+  const BlockIndex& index() const { return index_; }
+  EntryTable& entries() { return entries_; }
   const EntryTable& entries() const { return entries_; }
   Policy& policy() { return *policy_; }
   uint32_t page_bytes() const { return page_bytes_; }
   uint32_t pages_for(uint64_t bytes) const { return divide_up(bytes, page_bytes_); }
   uint64_t padded(uint64_t bytes) const { return round_up(bytes, page_bytes_); }
-  uint64_t capacity_bytes() const { return uint64_t{pages_.total_pages()} * page_bytes_; }
+  uint64_t capacity_bytes() const { return limits_.capacity_bytes; }
+  PageAllocator& pages(size_t volume = 0) { return volumes_[volume]; }
   TierStats stats() const;
 
   void claim(BlockId block) { ++index_[block].claims; }
+  // Claims a block, adding it to the index and, unless `parent` is null, to the tree.
+  BlockId claim(GroupId group, const Hash& hash, const Hash* parent);
+  BlockId claim(GroupId group, const EntryKey& key) {
+    return claim(group, key.block, key.parent == Hash{} ? nullptr : &key.parent);
+  }
   void unclaim(BlockId block) {
     if (--index_[block].claims == 0 && index_[block].children == 0) settle(block);
   }
@@ -67,24 +80,33 @@ class Tier {
   // decline and its policy would rather keep what is left than `newcomer`, of its last offer.
   bool make_room(uint64_t pages, BlockId newcomer = kNone);
   // Creates an entry in free pages, or returns kNone if there are too few.
-  EntryId create(const EntryKey& key);
+  EntryId create(const EntryKey& key, uint8_t volume = 0);
+  // Creates an entry in these very pages, or returns kNone if it cannot have them.
+  EntryId create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents);
   // Returns false, and changes nothing, if the block already has that shard.
   bool publish(BlockId block, EntryId entry);
-  void pin(EntryId entry);
+  void pin(EntryId entry, Owners owner);
   void unpin(EntryId entry);
+  void lend(EntryId entry) { entries_[entry].lent = true; }
+  void take_back(EntryId entry);
+  template <typename Visit>
+  void for_each_entry(BlockId block, Visit visit) const {
+    for (EntryId id = index_[block].first_entry; id != kNone; id = entries_[id].next) visit(id);
+  }
   // Withdraws every shard of a block, claimed or not.
   void evict(BlockId block);
   void count_load() { ++stats_.loaded_blocks; }
 
  private:
+  EntryId record(const EntryKey& key, uint8_t volume);
   void settle(BlockId block);
-  void destroy(EntryId entry);
+  void destroy_if_unused(EntryId entry);
 
   uint32_t page_bytes_;
   bool may_decline_;
   PolicyLimits limits_;
   BlockIndex index_;
-  PageAllocator pages_;
+  std::vector<PageAllocator> volumes_;
   EntryTable entries_;
   std::unique_ptr<Policy> policy_;
   TierStats stats_;

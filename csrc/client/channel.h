@@ -37,6 +37,8 @@ class Channel {
   Duration timeout() const { return timeout_; }
   bool hung_up() const { return shared_.hung_up.load() != 0; }
   void hang_up();
+  // Read it before a call, and wait for it to change if the verdict is kPending.
+  const std::atomic<uint32_t>& progress() const { return shared_.progress; }
 
   // Holds the channel for a series of calls.
   std::unique_lock<std::mutex> lock(const BeforeSleep& before_sleep);

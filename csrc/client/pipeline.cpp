@@ -5,6 +5,13 @@
 namespace ucmd {
 namespace {
 
+using namespace std::chrono_literals;
+
+constexpr size_t kReadAheadBytes = 128 << 20;
+// In timeouts: how long a load waits for one block of a lower tier, and a store for room in all.
+constexpr int kLoadPatience = 3;
+constexpr int kStorePatience = 5;
+
 // A load fills its home pool from the tensors, which is right only if each key has its own block.
 bool overwrites_itself(const Transfer::Order& order) {
   return !order.storing && std::ranges::any_of(order.block_ids, [](std::vector<uint32_t> ids) {
@@ -62,23 +69,41 @@ size_t Pipeline::copy(uint16_t group, size_t begin, size_t end) {
   Time last_progress = Clock::now();
   while (true) {
     more = more && next_ < end && !transfer_.cancelled() && result_.fault == Fault::kNone;
+    Verdict verdict = Verdict::kEnd;
+    const uint32_t progress = session_.progress().load();
     if (more && flights_.size() < copier_.slots()) {
-      Verdict verdict = Verdict::kEnd;
+      const size_t before = next_;
       attempt([&] { verdict = launch(group, end); });
       more = verdict != Verdict::kEnd;
-      if (verdict != Verdict::kBusy) continue;
+      reading_ahead_ |= verdict == Verdict::kPending && !order_.storing;
+      if (next_ > before) continue;
     }
     if (!flights_.empty()) {
       more = land() && more;
       last_progress = Clock::now();
     } else if (!more) {
       return in_place_;
+    } else if (verdict == Verdict::kPending) {
+      await_lower_tier(progress, Clock::now() - last_progress);
+      if (hurried_) last_progress = Clock::now();
     } else if (Clock::now() - last_progress > session_.timeout()) {
       result_.fault = Fault::kTimeout;
     } else {
       // This client's other transfers have its whole share of the arena.
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
+      std::this_thread::sleep_for(50us);
     }
+  }
+}
+
+void Pipeline::await_lower_tier(uint32_t progress, Duration idle) {
+  const Time start = Clock::now();
+  futex_wait(session_.progress(), progress, 5ms);  // Room in DRAM is not announced.
+  if (order_.storing) {
+    if (hurried_) result_.fault = Fault::kTimeout;
+    throttled_ += Clock::now() - start;
+    hurried_ = idle > session_.timeout() || throttled_ / kStorePatience > session_.timeout();
+  } else if (idle / kLoadPatience > session_.timeout()) {
+    result_.fault = Fault::kTimeout;
   }
 }
 
@@ -86,12 +111,14 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
   const Layout& layout = *order_.binding->layouts[group];
   size_t wanted = std::min(end - next_, kMaxGrantBlocks);
   if (order_.storing || request_.readable_pools == 0) {
-    wanted = std::clamp<size_t>(request_.max_dram_bytes / layout.block_bytes(), 1, wanted);
+    // The daemon promotes the keys that come after those that it grants.
+    const size_t bytes = request_.max_dram_bytes + (reading_ahead_ ? kReadAheadBytes : 0);
+    wanted = std::clamp<size_t>(bytes / layout.block_bytes(), 1, wanted);
   }
   const std::optional<Hash> parent = next_ > 0 ? order_.keys[next_ - 1] : order_.parent;
   request_.group = group;
   request_.first_position = next_;
-  request_.flags = parent ? kHasParent : 0;
+  request_.flags = (parent ? kHasParent : 0) | (hurried_ ? kHurried : 0);
   request_.parent = parent.value_or(Hash{});
   const auto [reply, body] = session_.grant(*order_.binding->space, request_,
                                             std::span(order_.keys).subspan(next_, wanted));

@@ -31,6 +31,7 @@ class Pipeline {
   void plan(uint16_t group, size_t count, std::span<const Placement> placements);
   // Waits for the oldest flight, ends its grant, and returns whether all its blocks are in place.
   bool land();
+  void await_lower_tier(uint32_t progress, Duration idle);
   template <typename Step>
   bool attempt(Step step);
 
@@ -46,6 +47,9 @@ class Pipeline {
   size_t launched_ = 0;
   size_t next_ = 0;
   size_t in_place_ = 0;
+  bool reading_ahead_ = false;  // The load has met a block that is below DRAM.
+  bool hurried_ = false;
+  Duration throttled_{};
 };
 
 }  // namespace ucmd

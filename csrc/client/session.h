@@ -37,6 +37,7 @@ class Session {
   uint32_t page_bytes() const { return page_bytes_; }
   Duration timeout() const { return channel_.timeout(); }
   bool hung_up() const { return channel_.hung_up(); }
+  const std::atomic<uint32_t>& progress() const { return channel_.progress(); }
 
   MatchResult match(const NamespaceSpec& space, std::span<const Hash> keys, uint16_t flags,
                     const BeforeSleep& before_sleep = {});

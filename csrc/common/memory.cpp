@@ -89,8 +89,9 @@ void Mapping::populate(size_t offset, size_t bytes) {
   madvise(data_ + offset, bytes, kPopulateRead);
 }
 
-void Mapping::lock() {
-  if (mlock(data_, bytes_) != 0) throw_errno("mlock");
+void Mapping::lock(bool lazily) {
+  if ((lazily ? mlock2(data_, bytes_, MLOCK_ONFAULT) : mlock(data_, bytes_)) != 0)
+    throw_errno("mlock");
 }
 
 void allocate_from_nodes(const std::vector<unsigned>& nodes, bool only) {

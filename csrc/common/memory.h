@@ -49,7 +49,8 @@ class Mapping {
   void allocate(int descriptor, size_t offset, size_t bytes);
   // Fills in this process's page tables.
   void populate(size_t offset, size_t bytes);
-  void lock();
+  // With `lazily`, each page is locked as it is populated.
+  void lock(bool lazily);
   void unmap();
 
  private:

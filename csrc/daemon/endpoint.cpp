@@ -22,6 +22,12 @@ void Endpoint::serve_one(Time now) {
   }
 }
 
+void Endpoint::announce_progress() {
+  if (!std::exchange(pending_, false)) return;
+  ++shared_.progress;
+  futex_wake(shared_.progress);
+}
+
 void Endpoint::hang_up() {
   hung_up_ = true;
   shared_.hung_up.store(1);
@@ -50,6 +56,7 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
     case Op::kAcquire:
     case Op::kReserve: {
       const Reply reply = cache_.grant(client_, request, array_of<Hash>(body), now, placements_);
+      pending_ |= reply.verdict == Verdict::kPending;
       return answer(reply, std::as_bytes(std::span(placements_)));
     }
     case Op::kCommit: {

@@ -20,6 +20,8 @@ class Endpoint {
 
   void serve_one(Time now);
   void announce_sleep(bool asleep) { requests_.announce_sleep(asleep); }
+  // Wakes a client that was told to wait for a lower tier.
+  void announce_progress();
   // Stops serving. The client keeps its pages, since it may still be copying.
   void hang_up();
 
@@ -36,6 +38,7 @@ class Endpoint {
   RingReader requests_;
   RingWriter replies_;
   bool hung_up_ = false;
+  bool pending_ = false;
   std::string fault_;
   std::vector<std::byte> message_;
   std::vector<Hash> long_lookup_;

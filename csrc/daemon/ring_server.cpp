@@ -13,20 +13,17 @@ using namespace std::chrono_literals;
 
 // Waking from sleep costs tens of microseconds, so a busy client finds the thread awake.
 constexpr Duration kSpin = 100us;
+constexpr BlockId kBlocksPerSlice = 1024;
 
 }  // namespace
 
-template <typename Work>
-auto RingServer::run(Work work) {
-  auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
-  auto result = task->get_future();
+void RingServer::post(std::function<void()> command) {
   {
     const std::lock_guard lock(mutex_);
-    commands_.push_back([task] { (*task)(); });
+    commands_.push_back(std::move(command));
     has_commands_ = true;
   }
   eventfd_write(command_bell_.number(), 1);
-  return result.get();
 }
 
 RingServer::RingServer(const CacheOptions& options)
@@ -43,11 +40,19 @@ RingServer::~RingServer() {
   thread_.join();
 }
 
-AttachmentId RingServer::attach(int rings_descriptor, int doorbell_descriptor) {
+void RingServer::adopt(Owners alive) {
+  run([&] { cache_.adoption().adopt(alive); });
+}
+
+void RingServer::narrow_adoption(Owners alive) {
+  run([&] { cache_.adoption().narrow_to(alive); });
+}
+
+AttachmentId RingServer::attach(int rings_descriptor, int doorbell_descriptor, Owners owner) {
   return run([&] {
     const AttachmentId id = next_id_++;
     try {
-      const auto [added, is_new] = endpoints_.try_emplace(id, cache_, cache_.attach(id),
+      const auto [added, is_new] = endpoints_.try_emplace(id, cache_, cache_.attach(id, owner),
                                                           rings_descriptor, doorbell_descriptor);
       watch(added->second.doorbell());
     } catch (...) {
@@ -85,6 +90,57 @@ void RingServer::disable_pool(Place place) {
   run([&] { cache_.disable_pool(place); });
 }
 
+uint64_t RingServer::evict_where(Tier& tier, const std::function<bool(const Entry&)>& doomed) {
+  uint64_t evicted = 0;
+  BlockId next = 0;
+  auto slice = [&] {
+    const size_t end = std::min<size_t>(next + kBlocksPerSlice, tier.index().id_limit());
+    for (; next < end; ++next) {
+      const Block& block = tier.index()[next];
+      if (!block.resident() || !doomed(tier.entries()[block.first_entry])) continue;
+      tier.evict(next);
+      ++evicted;
+    }
+    return next < tier.index().id_limit();
+  };
+  while (run(slice)) continue;
+  return evicted;
+}
+
+std::pair<uint64_t, uint64_t> RingServer::purge(const std::vector<Hash>& digests) {
+  auto& purging = cache_.namespaces().purging;
+  auto doomed = [&](const Entry& entry) { return purging.contains(entry.key.space); };
+  run([&] { purging.insert(digests.begin(), digests.end()); });
+  const uint64_t below = cache_.lower() ? evict_where(cache_.lower()->volumes.tier(), doomed) : 0;
+  const uint64_t in_dram = evict_where(*cache_.tier(kDram), doomed);
+  run([&] {
+    for (const Hash& digest : digests) purging.erase(purging.find(digest));
+  });
+  return {in_dram, below};
+}
+
+Job RingServer::next_job(size_t volume, Direction direction) {
+  return cache_.lower()->volumes.jobs(volume, direction).pop();
+}
+
+void RingServer::finish_job(uint64_t job, Checksums checksums) {
+  post([this, job, checksums = std::move(checksums)] {
+    cache_.lower()->finish(job, checksums, Clock::now());
+    for (auto& [id, endpoint] : endpoints_) endpoint.announce_progress();
+  });
+}
+
+void RingServer::fail_volume(size_t volume) {
+  with_lower([&](LowerTier& lower) { lower.volumes.fail(volume); });
+  evict_where(cache_.lower()->volumes.tier(),
+              [&](const Entry& entry) { return entry.volume == volume; });
+  with_lower([](LowerTier& lower) { lower.write_behind.sweep_later(); });
+}
+
+void RingServer::ping() {
+  run([] {});
+}
+
 ServerStats RingServer::stats() {
   return run([&] {
     ServerStats stats{{}, {}, cache_.namespaces().list(), cache_.traffic(), cache_.holds().size()};
@@ -111,12 +167,15 @@ void RingServer::loop() {
   Time last_request;
   while (!stopping_) {
     const Time now = Clock::now();
-    const Time next_expiry = cache_.expire(now);
+    Time next_expiry = cache_.expire(now);
+    if (cache_.lower()) next_expiry = std::min(next_expiry, cache_.lower()->advance(now));
     const bool served = serve_rings(now);
     if (has_commands_) {
       run_commands();
     } else if (served) {
       last_request = Clock::now();
+    } else if (next_expiry <= now) {
+      continue;
     } else if (now - last_request < kSpin) {
       spin_step();
     } else {

@@ -31,22 +31,48 @@ class RingServer {
   explicit RingServer(const CacheOptions& options);
   ~RingServer();
 
-  AttachmentId attach(int rings_descriptor, int doorbell_descriptor);
+  // See Adoption. The first comes before any client.
+  void adopt(Owners alive);
+  void narrow_adoption(Owners alive);
+  AttachmentId attach(int rings_descriptor, int doorbell_descriptor, Owners owner);
   // Stops serving a client, and returns whether it still has a grant.
   bool hang_up(AttachmentId id);
   // Frees a client's pages. Only for one that can no longer touch them.
   void detach(AttachmentId id);
   void add_pool(Place place, const TierOptions& options);
   void disable_pool(Place place);
+  // Evicts the namespaces from every tier, claimed or not. Returns how many blocks each lost.
+  std::pair<uint64_t, uint64_t> purge(const std::vector<Hash>& digests);
   ServerStats stats();
+  // Returns once the thread has answered.
+  void ping();
   // What clients asked for since the last call, if that said to record.
   Recorder::Batch drain_recorder(bool keep_recording);
   // The clients that broke the protocol since the last call, with what they did.
   std::vector<std::pair<AttachmentId, std::string>> take_faults();
 
- private:
+  // Runs `work(lower tier)` on the thread. These and the next need a lower tier.
   template <typename Work>
-  auto run(Work work);
+  auto with_lower(Work work) {
+    return run([&] { return work(*cache_.lower()); });
+  }
+  // For the mover's threads. The first waits for a job, and the second waits for nothing.
+  Job next_job(size_t volume, Direction direction);
+  void finish_job(uint64_t job, Checksums checksums);
+  // Sets a volume aside, and forgets its blocks.
+  void fail_volume(size_t volume);
+
+ private:
+  void post(std::function<void()> command);
+  template <typename Work>
+  std::invoke_result_t<Work> run(Work work) {
+    auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+    auto result = task->get_future();
+    post([task] { (*task)(); });
+    return result.get();
+  }
+  // Evicts each block whose first entry is `doomed`, a slice at a time, and returns how many.
+  uint64_t evict_where(Tier& tier, const std::function<bool(const Entry&)>& doomed);
   void loop();
   bool serve_rings(Time now);
   void run_commands();

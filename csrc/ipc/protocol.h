@@ -32,6 +32,7 @@ struct SharedRings {
   Ring requests;
   Ring replies;
   alignas(128) std::atomic<uint32_t> hung_up;  // The daemon serves these rings no more.
+  std::atomic<uint32_t> progress;  // A futex, which changes when a kPending is worth asking again.
 };
 
 // A client awaits one reply at a time, so replies need no sequence number.
@@ -53,6 +54,7 @@ enum RequestFlags : uint16_t {
   kUncounted = 4,      // kMatch: part of a load, so no lookup as far as statistics go.
   kHasParent = 8,      // kReserve, kAcquire: `parent` is set.
   kNoReply = 16,       // kCommit
+  kHurried = 32,       // kReserve: never kPending, even if the blocks then miss the lower tier.
 };
 
 using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.
@@ -77,9 +79,10 @@ struct Request {
 };
 
 enum class Verdict : uint32_t {
-  kMore,  // The grant stopped at a limit on its size; ask again for the rest.
-  kEnd,   // The next block is a miss, or cannot be stored.
-  kBusy,  // The client holds its whole share; ask again once a grant has ended.
+  kMore,     // The grant stopped at a limit on its size; ask again for the rest.
+  kEnd,      // The next block is a miss, or cannot be stored.
+  kBusy,     // The client holds its whole share; ask again once a grant has ended.
+  kPending,  // The next block waits for a lower tier; ask again once `progress` has changed.
 };
 
 struct Reply {

@@ -1,7 +1,7 @@
 """The commands of `ucmctl`. Each imports its heavy libraries only when it runs."""
 
 from ucmd.commands import VersionFlag, fail, new_app
-from ucmd.ctl import status
+from ucmd.ctl import contents, status
 from ucmd.ctl.bench.command import bench
 from ucmd.ctl.demo.command import demo
 from ucmd.ctl.simulate.command import simulate
@@ -10,6 +10,9 @@ from ucmd.ctl.trace.command import trace
 app = new_app()
 app.command()(status.ping)
 app.command()(status.stats)
+app.command()(contents.ls)
+app.command()(contents.flush)
+app.command()(contents.purge)
 app.command()(bench)
 app.command()(simulate)
 app.command()(trace)

@@ -15,7 +15,7 @@ _MAX_NAME_CHARACTERS = 200
 
 
 def render(stats: dict[str, Any]) -> Group:
-    daemon, traffic = stats["daemon"], stats["traffic"]
+    daemon, traffic, ssd = stats["daemon"], stats["traffic"], stats["ssd"]
     uptime = timedelta(seconds=int(daemon["uptime_seconds"]))
     serving = [pool for pool in stats["hbm"] if pool["state"] == "serving"]
     parts: list[Text | Table] = [
@@ -31,6 +31,7 @@ def render(stats: dict[str, Any]) -> Group:
             [
                 *(_tier_row(f"HBM {pool['gpu']}", pool) for pool in serving),
                 _tier_row("DRAM" if stats["dram"]["locked"] else "DRAM (unlocked)", stats["dram"]),
+                *([_tier_row("SSD", ssd)] if ssd["drives"] else []),
             ],
         ),
         *(
@@ -39,22 +40,28 @@ def render(stats: dict[str, Any]) -> Group:
             if pool not in serving
         ),
     ]
+    if ssd["drives"]:
+        headers: tuple[str, ...] = ("Drive", "State", "Used", "Read", "Written", "Damaged")
+        parts.append(_table(headers, map(_drive_row, ssd["drives"])))
+        parts += (_text(f"{d['directory']}: {d['error']}") for d in ssd["drives"] if d["error"])
     if stats["namespaces"]:
-        headers: tuple[str, ...] = (
-            "Model",
-            "Namespace",
-            "Entries",
-            "Size",
-            "Hit blocks",
-            "Clients",
-        )
-        parts.append(_table(headers, map(_namespace_row, stats["namespaces"])))
+        parts.append(namespace_table(stats["namespaces"]))
     if stats["clients"]:
         headers = ("Client", "PID", "Lookups", "Hit", "Loaded", "Stored", "Held")
         parts.append(_table(headers, map(_client_row, stats["clients"])))
     else:
         parts.append(_text("No client is attached."))
     return Group(*parts)
+
+
+def namespace_table(namespaces: list[dict[str, Any]]) -> Table:
+    headers = ("Model", "Namespace", "In DRAM", "On SSD", "Hit blocks", "Clients")
+    return _table(headers, map(_namespace_row, namespaces))
+
+
+def _drive_row(drive: dict[str, Any]) -> tuple[str, ...]:
+    sizes = (format_size(drive[f"{name}_bytes"]) for name in ("used", "read", "written"))
+    return drive["directory"], drive["state"], *sizes, f"{drive['damaged_entries']:,}"
 
 
 def _tier_row(name: str, tier: dict[str, Any]) -> tuple[str, ...]:
@@ -74,8 +81,8 @@ def _namespace_row(space: dict[str, Any]) -> tuple[str, ...]:
     return (
         space["model"][:_MAX_NAME_CHARACTERS],
         space["digest"][:8],
-        f"{space['entries']:,}",
         format_size(space["payload_bytes"]),
+        format_size(space["ssd_payload_bytes"]),
         f"{space['hit_blocks']:,}",
         str(space["clients"]),
     )

@@ -19,6 +19,7 @@ SocketOption = Annotated[
         metavar="PATH", help="The daemon's socket. Default: UCM_SOCKET.", show_default=False
     ),
 ]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _ANSWER_SECONDS = 2.0
 
@@ -44,7 +45,7 @@ def ping(
 
 
 def stats(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonFlag = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
     socket: SocketOption = None,
 ) -> None:

@@ -1,7 +1,6 @@
 """The clients that are attached, and the end of their ownership of pages."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
@@ -10,6 +9,7 @@ import struct
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -17,15 +17,13 @@ import psutil
 from ucmd import _native
 from ucmd.backends.arena import Arena
 from ucmd.backends.segments import sealed_memfd
+from ucmd.daemon.client_locks import OWNER_BITS, ClientLock, EarlierClients
 from ucmd.ipc import control
 from ucmd.ipc.text import printable
 
 log = logging.getLogger("ucmd")
 
 _CREDENTIALS = struct.Struct("iII")
-_FLOCK = struct.Struct("hhqqi4x")
-# A killed client's lock drops before its GPU has finished the copies that it had queued.
-_GPU_GRACE_SECONDS = 2.0
 
 
 class Peer(NamedTuple):
@@ -49,12 +47,10 @@ class Attached:
     id: int
     peer: Peer
     name: str
-    lock: int
+    lock: ClientLock
     connection: socket.socket | None  # None once it has hung up.
     since: float = field(default_factory=time.monotonic)
     token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    uses_gpu: bool = False
-    unlocked_at: float | None = None
 
     def __str__(self) -> str:
         return f"client {self.id} ({printable(self.name)}, pid {self.peer.pid})"
@@ -67,7 +63,16 @@ class Attachments:
     keeps a dead parent's socket open.
     """
 
-    def __init__(self, rings: _native.RingServer, arena: Arena) -> None:
+    def __init__(
+        self,
+        rings: _native.RingServer,
+        arena: Arena,
+        lock_prefix: Path | None,
+        earlier: EarlierClients,
+    ) -> None:
+        self._lock_prefix = lock_prefix
+        self._earlier = earlier
+        self._closed = False
         self._rings = rings
         self._arena = arena
         self._mutex = threading.Lock()
@@ -84,23 +89,27 @@ class Attachments:
             ours.callback(os.close, rings)
             doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             ours.callback(os.close, doorbell)
-            lock = os.memfd_create("ucmd-lock")
-            undo.callback(os.close, lock)
+            taken = [attached.lock.bit for attached in self.snapshot()]
+            lock = ClientLock.create(self._lock_prefix, min(range(OWNER_BITS), key=taken.count))
+            undo.callback(lock.remove)
             plan = self._arena.plan
             offer = {
                 "arena_id": self._arena.id,
                 "arena_bytes": plan.size,
                 "page_bytes": plan.page_bytes,
             }
-            control.send(connection, offer, [self._arena.descriptor, rings, doorbell, lock])
+            control.send(
+                connection, offer, [self._arena.descriptor, rings, doorbell, lock.descriptor]
+            )
             answer = control.receive(connection, control.MAX_REQUEST_BYTES)
-            if answer.get("op") != "locked" or not _is_locked(lock):
+            if answer.get("op") != "locked" or not lock.is_held():
                 raise control.MalformedMessage("the client did not take its lock")
             name = peer.process_name()
             with self._mutex:
-                attached = Attached(
-                    self._rings.attach(rings, doorbell), peer, name, lock, connection
-                )
+                if self._closed:
+                    raise ConnectionResetError
+                number = self._rings.attach(rings, doorbell, 1 << lock.bit)
+                attached = Attached(number, peer, name, lock, connection)
                 self._by_id[attached.id] = attached
             undo.pop_all()
         log.info("%s attached", attached)
@@ -120,22 +129,30 @@ class Attachments:
                 connection.shutdown(socket.SHUT_RDWR)
             self._rings.hang_up(attached.id)
 
-    def mark_gpu_user(self, token: object) -> None:
+    def close(self) -> None:
+        """Hangs up on everyone, so that they let go of the arena."""
+        self._closed = True
         for attached in self.snapshot():
-            if attached.token == token:
-                attached.uses_gpu = True
-                return
+            self.hang_up(attached)
+
+    def mark_gpu_user(self, token: object) -> None:
+        with self._mutex:
+            for attached in self._by_id.values():
+                if attached.token == token:
+                    return attached.lock.mark_gpu_user()
         raise control.MalformedMessage("no such attachment")
 
     def notify_gpu_users(self) -> None:
         """Tells them that the pools have changed."""
         with self._mutex:
             for attached in self._by_id.values():
-                if attached.uses_gpu and attached.connection:
+                if attached.lock.uses_gpu and attached.connection:
                     with contextlib.suppress(OSError):
                         control.send(attached.connection, {"notice": "pools"})
 
     def reap(self) -> None:
+        if self._earlier.prune():
+            self._rings.narrow_adoption(self._earlier.owners())
         faults = dict(self._rings.take_faults())
         for attached in self.snapshot():
             if attached.id in faults:
@@ -144,23 +161,15 @@ class Attachments:
 
     def end_if_unlocked(self, attached: Attached) -> None:
         with self._mutex:
-            if attached.id not in self._by_id or _is_locked(attached.lock):
+            if attached.id not in self._by_id or attached.lock.is_held():
                 return
-            attached.unlocked_at = attached.unlocked_at or time.monotonic()
-            in_grace = time.monotonic() - attached.unlocked_at < _GPU_GRACE_SECONDS
         self.hang_up(attached)
         with self._mutex:
             if attached.id not in self._by_id:
                 return
             has_grants = self._rings.hang_up(attached.id)
-            if not (attached.uses_gpu and has_grants and in_grace):
+            if not (has_grants and attached.lock.gpu_may_be_copying()):
                 del self._by_id[attached.id]
                 self._rings.detach(attached.id)
-                os.close(attached.lock)
+                attached.lock.remove()
                 log.info("%s detached", attached)
-
-
-def _is_locked(descriptor: int) -> bool:
-    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    kind: int = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))[0]
-    return kind != fcntl.F_UNLCK

@@ -1,6 +1,8 @@
 """The daemon's settings, from a TOML file and from flags. docs/configuration.md lists them."""
 
 import difflib
+import grp
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -12,11 +14,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ucmd import _native
 from ucmd.backends.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
 from ucmd.backends.numa import choose_placement
+from ucmd.backends.store import StoreSpec
 from ucmd.ipc.control import checked_path, own_sockets
 from ucmd.ipc.text import format_size, parse_size
 
 _MAX_FILE_BYTES = 1 << 20
 _SMALLEST_PAGE_BYTES = 4 << 10
+_DRIVE_BYTES = range(1 << 20, 16 << 40)
 _GPU = re.compile(r"[0-9]{1,3}|GPU-[0-9a-f-]{36}")
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
@@ -26,6 +30,7 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
 
     socket: Path = Field(default_factory=lambda: own_sockets()[0])
+    socket_group: str | None = None
     socket_mode: str = "600"
     dram: Size | None = None
     page_size: Size = 16 << 10
@@ -33,6 +38,8 @@ class Config(BaseModel):
     lock: bool | None = None
     numa: str = "auto"
     hbm: dict[str, int] = Field(default_factory=dict)
+    ssd: tuple[StoreSpec, ...] = ()
+    ssd_writes_per_day: Size | None = Field(None, le=1 << 62)
     policy: str = "adaptive"
     history: Size | None = Field(None, le=1 << 50)
     decline_stores: bool = False
@@ -51,6 +58,14 @@ class Config(BaseModel):
             raise ValueError(f'{mode!r} is not one of "600", "660" and "666"')
         return digits
 
+    @field_validator("socket_group")
+    @classmethod
+    def _check_group(cls, name: str | None) -> str | None:
+        try:
+            return name and grp.getgrnam(name).gr_name
+        except KeyError:
+            raise ValueError(f"there is no group {name!r}") from None
+
     @field_validator("page_size")
     @classmethod
     def _check_page_size(cls, size: int) -> int:
@@ -68,7 +83,7 @@ class Config(BaseModel):
     @classmethod
     def _read_pools(cls, pools: object) -> dict[str, int]:
         sizes: dict[str, int] = {}
-        for pool in pools if isinstance(pools, list) else [pools] if pools else []:
+        for pool in _one_or_more(pools):
             gpu, colon, size = (part.strip() for part in str(pool).partition(":"))
             if not (colon and _GPU.fullmatch(gpu)):
                 raise ValueError(
@@ -81,6 +96,25 @@ class Config(BaseModel):
             raise ValueError(f"there can be {_native.MAX_POOLS} pools at most, not {len(sizes)}")
         return sizes
 
+    @field_validator("ssd", mode="before")
+    @classmethod
+    def _read_drives(cls, drives: object) -> tuple[StoreSpec, ...]:
+        specs: dict[str, StoreSpec] = {}
+        for drive in _one_or_more(drives):
+            directory, _, text = (part.strip() for part in str(drive).rpartition(":"))
+            if not directory:
+                raise ValueError(f"{drive!r} is not DIR:SIZE, like /mnt/nvme/ucmd:500G")
+            size = parse_size(text) // _native.LOWER_PAGE_BYTES * _native.LOWER_PAGE_BYTES
+            if size not in _DRIVE_BYTES:
+                raise ValueError(f"{directory} must have from 1 MiB to under 16 TiB, not {text}")
+            location = os.path.abspath(os.path.expanduser(directory))
+            if location in specs:
+                raise ValueError(f"{directory} is given twice")
+            specs[location] = StoreSpec("ssd", location, size)
+        if len(specs) > _native.MAX_VOLUMES:
+            raise ValueError(f"there can be {_native.MAX_VOLUMES} at most, not {len(specs)}")
+        return tuple(specs.values())
+
     @field_validator("policy")
     @classmethod
     def _check_policy(cls, name: str) -> str:
@@ -89,11 +123,18 @@ class Config(BaseModel):
         return name
 
 
+def _one_or_more(values: object) -> list[object]:
+    return values if isinstance(values, list) else [values] if values else []
+
+
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
     """Flags that were given win over the file."""
     given = {name: value for name, value in flags.items() if value is not None}
+    settings = {**(_read(file) if file else {}), **given}
+    if settings.get("socket_group"):
+        settings.setdefault("socket_mode", "660")
     try:
-        return Config.model_validate({**(_read(file) if file else {}), **given})
+        return Config.model_validate(settings)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         key = str(error["loc"][0])

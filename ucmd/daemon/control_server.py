@@ -7,11 +7,13 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from ucmd._native import PROTOCOL_VERSION
 from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments, Peer
+from ucmd.daemon.maintenance import Maintenance
 from ucmd.daemon.report import Reporter
 from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc import control
@@ -33,6 +35,7 @@ class ControlServer:
         pools: HbmPools,
         reporter: Reporter,
         trace_feed: TraceFeed,
+        maintenance: Maintenance,
     ) -> None:
         """`shared` says that the socket's mode lets other users in on purpose."""
         self._listener = listener
@@ -41,9 +44,10 @@ class ControlServer:
         self._pools = pools
         self._reporter = reporter
         self._trace_feed = trace_feed
+        self._maintenance = maintenance
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
 
-    def serve_forever(self) -> NoReturn:
+    def serve_forever(self, on_tick: Callable[[], None]) -> NoReturn:
         poll = select.poll()
         poll.register(self._listener, select.POLLIN)
         self._listener.setblocking(False)
@@ -51,6 +55,7 @@ class ControlServer:
             if poll.poll(1000 * _REAP_SECONDS):
                 self._accept()
             self._attachments.reap()
+            on_tick()
 
     def _accept(self) -> None:
         try:
@@ -97,6 +102,10 @@ class ControlServer:
                 control.send(connection, self._reporter.stats())
             case "trace":
                 self._trace_feed.serve(connection)
+            case "flush":
+                self._maintenance.flush(connection)
+            case "purge":
+                control.send(connection, self._maintenance.purge(request.get("namespaces")))
             case "attach":
                 self._keep_attached(connection, peer)
             case "gpu":

@@ -1,13 +1,14 @@
 """Ownership of the socket's path."""
 
 import contextlib
-import fcntl
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from ucmd.backends.arena_plan import StartError
+from ucmd.backends.locks import lock_soon
 from ucmd.ipc.control import is_squatted, own_sockets
 
 _BACKLOG = 512
@@ -29,10 +30,8 @@ def claim_path(path: Path) -> Iterator[None]:
     except OSError as error:
         raise StartError(f"cannot use the socket {path}: {error.strerror}") from None
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StartError(f"another ucmd daemon is already running on {path}") from None
+        if not lock_soon(lock):
+            raise StartError(f"another ucmd daemon is already running on {path}")
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(1)
             if probe.connect_ex(str(path)) == 0:
@@ -43,11 +42,13 @@ def claim_path(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def listen(path: Path, mode: int) -> Iterator[socket.socket]:
+def listen(path: Path, mode: int, group: str | None) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             path.unlink(missing_ok=True)
             listener.bind(str(path))
+            if group:
+                shutil.chown(path, group=group)
             path.chmod(mode)  # Nobody can connect before `listen`.
             listener.listen(_BACKLOG)
         except OSError as error:

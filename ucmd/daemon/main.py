@@ -25,8 +25,20 @@ def serve(
     socket_mode: Annotated[
         str | None, _option("MODE", "600 (the default), 660 or 666. All who get in share all data.")
     ] = None,
+    socket_group: Annotated[
+        str | None, _option("GROUP", "Let this group's members in. The mode is then 660.")
+    ] = None,
     dram: Annotated[
         str | None, _option("SIZE", "The arena, like 8G. Default: 1/8 of free memory, up to 8G.")
+    ] = None,
+    ssd: Annotated[
+        list[str] | None,
+        _option(
+            "DIR:SIZE", "A directory on a drive, like /mnt/nvme/ucmd:500G. Repeat it for more."
+        ),
+    ] = None,
+    ssd_writes_per_day: Annotated[
+        str | None, _option("SIZE", "The most to write to each directory. Default: no limit.")
     ] = None,
     page_size: Annotated[str | None, _option("SIZE", "From 4K to 2M. Default: 16K.")] = None,
     backing: Annotated[str | None, _option("KIND", "shm (the default), memfd or hugetlb.")] = None,

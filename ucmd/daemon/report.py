@@ -11,6 +11,7 @@ from ucmd.backends.arena import Arena
 from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
+from ucmd.daemon.mover import Mover
 
 
 class Reporter:
@@ -21,12 +22,14 @@ class Reporter:
         rings: _native.RingServer,
         attachments: Attachments,
         pools: HbmPools,
+        mover: Mover,
     ) -> None:
         self._config = config
         self._arena = arena
         self._rings = rings
         self._attachments = attachments
         self._pools = pools
+        self._mover = mover
         self._started = time.monotonic()
         self._version = version("ucmd")
 
@@ -53,7 +56,7 @@ class Reporter:
                 "holds": native["holds"],
             },
             "hbm": self._pools.describe(native["tiers"]),
-            "ssd": {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0},
+            "ssd": self._mover.describe(),
             "traffic": native["traffic"],
             "clients": [
                 {

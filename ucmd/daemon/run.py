@@ -1,4 +1,4 @@
-"""The daemon's life, from claiming its socket to freeing its arena."""
+"""The daemon's life, from claiming its socket to freeing its arena or handing it on."""
 
 import contextlib
 import functools
@@ -6,77 +6,133 @@ import logging
 import os
 import resource
 import signal
+import socket
+from pathlib import Path
 from typing import NoReturn
 
-from ucmd import _native
-from ucmd.backends.arena import create_arena
-from ucmd.backends.arena_plan import plan_arena
 from ucmd.backends.hbm import HbmPools
 from ucmd.backends.segments import NamedSegments
+from ucmd.daemon import cache_start
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
 from ucmd.daemon.control_server import ControlServer
 from ucmd.daemon.listener import claim_path, listen
+from ucmd.daemon.maintenance import Maintenance
+from ucmd.daemon.mover import Mover
 from ucmd.daemon.report import Reporter
+from ucmd.daemon.systemd import ServiceManager
 from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc.text import format_size, printable
 
 log = logging.getLogger("ucmd")
 
-# A batch is copied in milliseconds, so a grant this old belongs to a client that has been stopped.
-_GRANT_SECONDS = 5.0
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# How long serving waits for the drives' indexes. An adopted arena has hits to give meanwhile.
+_COLD_OPEN_SECONDS = 20.0
+_WARM_OPEN_SECONDS = 1.2
+
+
+class _Stop(BaseException):
+    def __init__(self, hand_on: bool) -> None:
+        self.hand_on = hand_on
 
 
 def run(config: Config) -> NoReturn:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    manager = ServiceManager()
+    if passed := manager.passed_listener():
+        path = Path(passed.getsockname())
+        mode = f"{path.stat().st_mode & 0o666:o}"
+        config = config.model_copy(update={"socket": path, "socket_mode": mode})
+    with contextlib.suppress(_Stop):
+        for number in _STOP_SIGNALS:
+            signal.signal(number, _stop)
+        with contextlib.nullcontext() if passed else claim_path(config.socket):
+            _Life(config, manager, passed).live()
+    # The mover's threads cannot be joined, and may touch the arena for as long as they exist.
+    os._exit(0)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(claim_path(config.socket))
-        segments = NamedSegments(config.socket)
-        segments.reclaim()
-        plan = plan_arena(config.dram, config.page_size, config.backing, config.lock)
-        arena = stack.enter_context(create_arena(plan, segments, config.numa))
-        dram = _tier_options(config, arena.table_descriptor, plan.size)
-        rings = _native.RingServer(dram, config.hold_seconds, _GRANT_SECONDS)
-        attachments = Attachments(rings, arena)
-        add_tier = functools.partial(_add_pool_tier, config, rings)
-        pools = HbmPools(config.hbm, add_tier, rings, attachments.notify_gpu_users)
-        stack.callback(pools.close)
-        reporter = Reporter(config, arena, rings, attachments, pools)
-        listener = stack.enter_context(listen(config.socket, int(config.socket_mode, 8)))
-        log.info(
-            "serving %s of %s DRAM (%s) on %s",
-            format_size(plan.size),
-            "locked" if arena.locked else "unlocked",
-            plan.backing,
-            printable(str(config.socket)),
+
+class _Life:
+    def __init__(self, config: Config, manager: ServiceManager, passed: socket.socket | None):
+        self._config = config
+        self._manager = manager
+        self._passed = passed
+        self._segments = NamedSegments(config.socket)
+        self._mover: Mover | None = None
+        self._worth_keeping = False  # Whether the next start could adopt the arena, to some use.
+
+    def live(self) -> None:
+        try:
+            self._serve()
+        except _Stop as stop:
+            self._worth_keeping &= stop.hand_on
+            self._manager.notify("STOPPING=1")
+            with self._manager.taking_long("Writing to SSD"):
+                self._write_out()
+        finally:
+            if self._worth_keeping:
+                log.info("leaving the arena for the next start")
+            else:
+                self._segments.remove()
+
+    def _serve(self) -> NoReturn:
+        config = self._config
+        with self._manager.taking_long("Allocating the arena"):
+            self._worth_keeping = True
+            adopted = cache_start.adopt(config, self._segments)
+            self._worth_keeping = adopted is not None
+            arena, rings, earlier = adopted or cache_start.start_afresh(config, self._segments)
+            mover = Mover(config.ssd, config.ssd_writes_per_day, rings, arena.view())
+            mover.wait_until_open(_WARM_OPEN_SECONDS if adopted else _COLD_OPEN_SECONDS)
+        self._mover = mover
+        named = arena.plan.backing == "shm"
+        attachments = Attachments(
+            rings, arena, self._segments.lock_prefix if named else None, earlier
         )
-        shared = config.socket_mode != "600"
-        ControlServer(
-            listener, shared, attachments, pools, reporter, TraceFeed(rings)
-        ).serve_forever()
+        add_tier = functools.partial(cache_start.add_pool_tier, config, rings)
+        with contextlib.ExitStack() as stack:
+            pools = HbmPools(config.hbm, add_tier, rings, attachments.notify_gpu_users)
+            stack.callback(pools.close)
+            stack.callback(attachments.close)
+            listener = self._passed or stack.enter_context(
+                listen(config.socket, int(config.socket_mode, 8), config.socket_group)
+            )
+            server = ControlServer(
+                listener,
+                config.socket_mode != "600",
+                attachments,
+                pools,
+                Reporter(config, arena, rings, attachments, pools, mover),
+                TraceFeed(rings),
+                Maintenance(rings, mover),
+            )
+            self._worth_keeping = named
+            status = printable(
+                f"serving {format_size(arena.plan.size)} of "
+                f"{'locked' if arena.locked else 'unlocked'} DRAM ({arena.plan.backing}) "
+                f"on {config.socket}"
+            )
+            log.info("%s", status)
+            self._manager.notify("READY=1", f"STATUS={status}")
+            server.serve_forever(lambda: self._manager.feed_watchdog(rings.ping))
 
-
-def _tier_options(config: Config, table: int, size: int) -> _native.TierOptions:
-    pages = size // config.page_size
-    return _native.TierOptions(
-        table, pages, config.page_size, config.policy, config.history, config.decline_stores
-    )
-
-
-def _add_pool_tier(config: Config, rings: _native.RingServer, place: int, size: int) -> None:
-    table = os.memfd_create("ucmd-pool-table")  # A pool does not outlive its daemon.
-    try:
-        rings.add_pool(place, _tier_options(config, table, size))
-    finally:
-        os.close(table)
+    def _write_out(self) -> None:
+        """Of an arena that is handed on, the next daemon writes what is left to write."""
+        if self._mover is None:
+            return
+        try:
+            if self._worth_keeping:
+                self._mover.save(sync=False)
+            else:
+                for _ in self._mover.flush():
+                    pass
+        except OSError as error:
+            log.warning("stopping without a full flush: %s", printable(str(error)))
 
 
 def _stop(number: int, frame: object) -> NoReturn:
     for each in _STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)  # A second signal must not cut the clean-up short.
-    raise SystemExit(0)
+    raise _Stop(hand_on=number == signal.SIGUSR1)

@@ -1,0 +1,1 @@
+"""A directory on a local drive: one slab of pages, and an LMDB index."""

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "bindings/bindings.h"
+#include "daemon/ring_server.h"
+
+namespace ucmd::bindings {
+
+nb::dict to_dict(const TierStats& tier);
+// Adds the methods that the mover calls.
+void bind_lower(nb::module_& module, nb::class_<RingServer>& server);
+
+}  // namespace ucmd::bindings

@@ -1,0 +1,40 @@
+"""The daemon's side of `ucmctl flush` and `ucmctl purge`."""
+
+import socket
+import time
+
+from ucmd import _native
+from ucmd.daemon.mover import Mover
+from ucmd.ipc import control
+from ucmd.ipc.keys import KEY_BYTES
+
+_PROGRESS_SECONDS = 0.25
+
+
+class Maintenance:
+    def __init__(self, rings: _native.RingServer, mover: Mover) -> None:
+        self._rings = rings
+        self._mover = mover
+
+    def flush(self, connection: socket.socket) -> None:
+        """Reports as it goes, so that the caller can tell a long flush from a hung daemon."""
+        reported = time.monotonic()
+        for unwritten_bytes in self._mover.flush():
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                control.send(connection, {"unwritten_bytes": unwritten_bytes})
+                reported = time.monotonic()
+        control.send(connection, {"ssd": self._mover.describe()})
+
+    def purge(self, digests: object) -> control.Message:
+        """Empties these namespaces, or all of them for None."""
+        if digests is None:
+            digests = [space["digest"] for space in self._rings.stats()["namespaces"]]
+        if not isinstance(digests, list) or not all(
+            isinstance(digest, bytes) and len(digest) == KEY_BYTES for digest in digests
+        ):
+            raise control.MalformedMessage("a purge takes a list of namespace digests")
+        dram_blocks, ssd_blocks = self._rings.purge(digests)
+        self._mover.save(sync=False)  # Or a crash would bring them back.
+        drives = self._mover.describe()["drives"]
+        missed = [drive["directory"] for drive in drives if drive["state"] in ("opening", "failed")]
+        return {"dram_blocks": dram_blocks, "ssd_blocks": ssd_blocks, "missed": missed}
