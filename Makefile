@@ -14,7 +14,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
   groups_and_shards against_a_model bad_clients daemon_faults host_copier))
 
-.PHONY: install demo test test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
+.PHONY: install demo test chaos test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+chaos: install
+	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
 
 test-sanitizers: install
 	scripts/test-sanitized $(BIN)/python address,undefined $(SANITIZED_TESTS)

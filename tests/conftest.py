@@ -49,6 +49,12 @@ def daemon(start_daemon):
 
 
 @pytest.fixture
+def drive(directory):
+    (directory / "drive").mkdir()
+    return directory / "drive"
+
+
+@pytest.fixture
 def start_engine(cleanups):
     def start(socket, **options):
         engine = Engine(socket, **options)

@@ -88,7 +88,7 @@ def test_stats_count_the_traffic_and_keep_names_as_text(daemon, start_engine):
     stats = json.loads(daemon.ctl("stats", "--json").stdout)
     expected = {"capacity_bytes": 64 << 20, "used_bytes": 10 << 16, "blocks": 10, "held_bytes": 0}
     assert expected.items() <= stats["dram"].items()
-    assert stats["ssd"] == {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0}
+    assert stats["ssd"] == {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0, "drives": []}
     (client,) = stats["clients"]
     expected = {"pid": os.getpid(), "requested_blocks": 40, "hit_blocks": 10, "stored_blocks": 10}
     assert expected.items() <= client.items()

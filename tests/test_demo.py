@@ -25,13 +25,14 @@ def complaint(result):
     return line
 
 
-def test_the_second_process_reuses_the_prompt_and_agrees(directory):
+def test_later_processes_reuse_the_prompt_across_a_crash_and_agree(directory):
     result = demo("--tokens", "300", TMPDIR=str(directory))
     assert result.returncode == 0, result.stderr
     runs = re.findall(r"first token in [\d.]+ s, with (\d+) of 300 .*\n  (.+)", result.stdout)
-    assert [loaded for loaded, _ in runs] == ["0", "288"]
-    assert runs[0][1] == runs[1][1]
-    assert "The outputs agree" in result.stdout
+    assert [loaded for loaded, _ in runs] == ["0", "288", "288"]
+    assert runs[0][1] == runs[1][1] == runs[2][1]
+    assert result.stdout.count("The outputs agree") == 2
+    assert "A new one has 19 blocks in DRAM and 19 on SSD" in result.stdout
     assert "Process 2: loading HuggingFaceTB/SmolLM2-135M-Instruct" in result.stderr
     assert not list(directory.glob("ucmd-*"))
 

@@ -10,31 +10,11 @@ import pytest
 
 from support.daemon import UCMCTL, UCMD, eventually, run
 from support.engine import prompt
+from support.host import AS_NOBODY, NOBODY, after, as_root, refusal, with_shm
 from ucmd.backends import host_memory
 from ucmd.backends.numa import choose_placement
 
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to take privileges away")
-
-NOBODY = 65534
-# The capability lets it run a Python that lives in root's home.
-AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-AS_NOBODY += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 WITH_LITTLE_MEMLOCK = ["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"]
-
-
-def _after(setup, *namespaces):
-    return ["unshare", *namespaces, "sh", "-ec", f'{setup}; exec "$@"', "sh"]
-
-
-def _with_shm(size):
-    return _after(f"mount -t tmpfs -o size={size} tmpfs /dev/shm", "--mount")
-
-
-def _refusal(directory, *flags, prefix=()):
-    finished = run([*prefix, *UCMD, "--socket", directory / "refused.sock", *flags])
-    assert finished.returncode == 1
-    (line,) = finished.stderr.splitlines()
-    return line
 
 
 def _works(start_engine, daemon):
@@ -68,15 +48,6 @@ def test_the_arena_is_locked(daemon):
     assert daemon.dram()["locked"]
 
 
-def test_a_crash_leaves_one_arena_which_the_next_start_reclaims(daemon):
-    segments = _own_segments(daemon)
-    for _ in range(3):
-        daemon.end(signal.SIGKILL)
-        assert _own_segments(daemon.start()) == segments
-    daemon.end()
-    assert not segments & _segments()
-
-
 def test_a_memfd_arena_has_no_name(start_daemon, start_engine):
     daemon = start_daemon("--backing", "memfd")
     assert _works(start_engine, daemon)
@@ -85,7 +56,7 @@ def test_a_memfd_arena_has_no_name(start_daemon, start_engine):
 
 @as_root
 def test_huge_pages_are_used_or_missed_by_name(directory, start_daemon, start_engine, cleanups):
-    assert "vm.nr_hugepages" in _refusal(directory, "--backing", "hugetlb", "--dram", "64T")
+    assert "vm.nr_hugepages" in refusal(directory, "--backing", "hugetlb", "--dram", "64T")
     setting = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
     before = setting.read_text()
     cleanups.callback(setting.write_text, before)
@@ -123,7 +94,7 @@ def test_the_sockets_mode_decides_who_gets_in(directory, start_daemon):
 
 @as_root
 def test_a_low_lock_limit_is_a_warning_unless_locking_was_asked_for(directory, start_daemon):
-    line = _refusal(directory, "--dram", "64M", "--lock", prefix=WITH_LITTLE_MEMLOCK)
+    line = refusal(directory, "--dram", "64M", "--lock", prefix=WITH_LITTLE_MEMLOCK)
     assert "cannot lock 64 MiB: RLIMIT_MEMLOCK is 64 KiB; set LimitMEMLOCK=infinity" in line
     daemon = start_daemon(prefix=WITH_LITTLE_MEMLOCK)
     assert "running unlocked" in daemon.log()
@@ -133,10 +104,10 @@ def test_a_low_lock_limit_is_a_warning_unless_locking_was_asked_for(directory, s
 
 @as_root
 def test_a_small_dev_shm_is_found_before_allocating(directory, start_daemon, start_engine):
-    line = _refusal(directory, "--dram", "1G", prefix=_with_shm("64m"))
+    line = refusal(directory, "--dram", "1G", prefix=with_shm("64m"))
     assert "/dev/shm has 64 MiB free" in line
     assert "--backing memfd" in line
-    daemon = start_daemon(dram=None, prefix=_with_shm("64m"))
+    daemon = start_daemon(dram=None, prefix=with_shm("64m"))
     assert daemon.dram()["backing"] == "memfd"
     assert _works(start_engine, daemon)
 
@@ -148,24 +119,24 @@ def test_a_cgroups_limit_is_found_before_allocating(directory, start_daemon, cle
     group.mkdir()
     cleanups.callback(group.rmdir)
     (group / ("memory.limit_in_bytes" if version_1 else "memory.max")).write_text(str(400 << 20))
-    inside = _after(f"echo $$ >{group}/cgroup.procs")
-    line = _refusal(directory, "--dram", "1G", prefix=inside)
+    inside = after(f"echo $$ >{group}/cgroup.procs")
+    line = refusal(directory, "--dram", "1G", prefix=inside)
     assert "the cgroup's memory limit leaves" in line
     assert "MemoryMax" in line
     assert start_daemon(dram=None, prefix=inside).dram()["capacity_bytes"] <= 50 << 20
 
 
 def test_more_than_the_hosts_memory_is_refused(directory):
-    assert "cannot allocate 900 TiB" in _refusal(directory, "--dram", "900T")
+    assert "cannot allocate 900 TiB" in refusal(directory, "--dram", "900T")
 
 
 def test_a_second_daemon_on_the_same_socket_refuses(directory, start_daemon, start_engine):
     daemon = start_daemon(socket=directory / "refused.sock")
     engine = start_engine(daemon.socket)
     engine.store(prompt(1, 20))
-    assert "already running" in _refusal(directory, "--dram", "8M")
+    assert "already running" in refusal(directory, "--dram", "8M")
     Path(f"{daemon.socket}.lock").unlink()
-    assert "already listening" in _refusal(directory, "--dram", "8M")
+    assert "already listening" in refusal(directory, "--dram", "8M")
     assert start_engine(daemon.socket).load(prompt(1, 20)) == 20
 
 
@@ -174,15 +145,15 @@ def test_a_second_daemon_with_the_same_arena_name_refuses(directory, start_daemo
     daemon = start_daemon(socket=directory / "refused.sock")
     start_engine(daemon.socket).store(prompt(1, 20))
     segments = _own_segments(daemon)
-    same_path_elsewhere = _after(f"mount -t tmpfs tmpfs {directory}", "--mount")
-    assert "is using the arena" in _refusal(directory, "--dram", "8M", prefix=same_path_elsewhere)
+    same_path_elsewhere = after(f"mount -t tmpfs tmpfs {directory}", "--mount")
+    assert "is using the arena" in refusal(directory, "--dram", "8M", prefix=same_path_elsewhere)
     assert segments <= _segments()
     assert start_engine(daemon.socket).load(prompt(1, 20)) == 20
 
 
 def test_a_file_in_the_sockets_place_is_left_alone(directory):
     (directory / "refused.sock").write_text("precious")
-    assert "is not a socket" in _refusal(directory)
+    assert "is not a socket" in refusal(directory)
     assert (directory / "refused.sock").read_text() == "precious"
 
 
@@ -202,7 +173,7 @@ for line in sys.stdin:
 @as_root
 def test_a_container_needs_only_the_sockets_directory(directory, daemon, start_engine, cleanups):
     setup = f"mount --bind {directory} /mnt; mount -t tmpfs tmpfs /dev/shm"
-    container = _after(setup, "--pid", "--ipc", "--net", "--mount", "--fork", "--kill-child")
+    container = after(setup, "--pid", "--ipc", "--net", "--mount", "--fork", "--kill-child")
     inside = subprocess.Popen(
         [*container, sys.executable, "-c", _IN_A_CONTAINER],
         env={**os.environ, "PYTHONPATH": os.path.dirname(__file__)},

@@ -157,6 +157,7 @@ def test_only_the_package_ucmd_is_installed_and_all_of_it(installed, repository)
         for name in names
     }
     assert Path("ucmd/ipc/client.py") in sources
+    assert Path("ucmd/systemd/ucmd.service") in sources
     assert sources <= set(files)
 
 

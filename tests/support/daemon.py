@@ -64,6 +64,26 @@ class Daemon:
     def dram(self):
         return self.stats()["dram"]
 
+    def ssd(self):
+        return self.stats()["ssd"]
+
+    def flush(self):
+        with control.connect([self.socket], 60) as connection:
+            reply = control.call(connection, "flush")
+            while "unwritten_bytes" in reply:
+                reply = control.receive(connection)
+        assert "error" not in reply, reply
+        return reply["ssd"]
+
+    def segments(self):
+        """Its files in /dev/shm, whether it is alive or not."""
+        stem = NamedSegments(self.socket).lock_prefix
+        return sorted(stem.parent.glob(stem.name.replace("lock-", "*")))
+
+    def crash_and_restart(self):
+        self.end(signal.SIGKILL)
+        return self.start()
+
     def log(self):
         return self._log.read_text()
 

@@ -4,6 +4,7 @@ from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.ctl import contents, status
 from ucmd.ctl.bench.command import bench
 from ucmd.ctl.demo.command import demo
+from ucmd.ctl.install_service import install_service
 from ucmd.ctl.simulate.command import simulate
 from ucmd.ctl.trace.command import trace
 
@@ -17,6 +18,7 @@ app.command()(bench)
 app.command()(simulate)
 app.command()(trace)
 app.command()(demo)
+app.command()(install_service)
 
 
 @app.callback(no_args_is_help=True)

@@ -7,29 +7,54 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ucmd.backends.segments import NamedSegments
 from ucmd.ctl.status import wait_until_serving
 from ucmd.ipc.control import DaemonUnavailable
+
+
+class PrivateDaemon:
+    def __init__(self, directory: Path, *flags: str) -> None:
+        self.socket, self._log = directory / "ucmd.sock", directory / "log"
+        self._arguments = "-P", "-m", "ucmd.daemon", "--socket", str(self.socket), *flags
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "PrivateDaemon":
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            self.start()
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.discard_arena()
+
+    def start(self) -> None:
+        with self._log.open("w") as output:
+            self._process = subprocess.Popen([sys.executable, *self._arguments], stderr=output)
+        while not self._serves():
+            if self._process.poll() is not None:
+                raise DaemonUnavailable(self._log.read_text().strip().rpartition("\n")[2])
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def discard_arena(self) -> None:
+        NamedSegments(self.socket).reclaim()
+
+    def _serves(self) -> bool:
+        with contextlib.suppress(DaemonUnavailable):
+            return bool(wait_until_serving(self.socket, 0.1))
+        return False
 
 
 @contextlib.contextmanager
 def private_daemon(*flags: str) -> Iterator[Path]:
     """Yields its socket. Its arena is a memfd, so nothing is left behind however it ends."""
-    with tempfile.TemporaryDirectory(prefix="ucmd-") as directory:
-        socket, log = Path(directory, "ucmd.sock"), Path(directory, "log")
-        command = [sys.executable, "-P", "-m", "ucmd.daemon", "--socket", str(socket)]
-        with log.open("w") as output:
-            daemon = subprocess.Popen([*command, "--backing", "memfd", *flags], stderr=output)
-        try:
-            while not _serves(socket):
-                if daemon.poll() is not None:
-                    raise DaemonUnavailable(log.read_text().strip().rpartition("\n")[2])
-            yield socket
-        finally:
-            daemon.terminate()
-            daemon.wait()
-
-
-def _serves(socket: Path) -> bool:
-    with contextlib.suppress(DaemonUnavailable):
-        return bool(wait_until_serving(socket, 0.1))
-    return False
+    with (
+        tempfile.TemporaryDirectory(prefix="ucmd-") as directory,
+        PrivateDaemon(Path(directory), "--backing", "memfd", *flags) as daemon,
+    ):
+        yield daemon.socket

@@ -19,10 +19,13 @@ class Maintenance:
     def flush(self, connection: socket.socket) -> None:
         """Reports as it goes, so that the caller can tell a long flush from a hung daemon."""
         reported = time.monotonic()
-        for unwritten_bytes in self._mover.flush():
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                control.send(connection, {"unwritten_bytes": unwritten_bytes})
-                reported = time.monotonic()
+        try:
+            for unwritten_bytes in self._mover.flush():
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    control.send(connection, {"unwritten_bytes": unwritten_bytes})
+                    reported = time.monotonic()
+        except OSError as error:  # The drive's own line is in the log already.
+            return control.send(connection, {"error": str(error)})
         control.send(connection, {"ssd": self._mover.describe()})
 
     def purge(self, digests: object) -> control.Message:

@@ -71,10 +71,10 @@ class _Life:
             self._manager.notify("STOPPING=1")
             with self._manager.taking_long("Writing to SSD"):
                 self._write_out()
-        finally:
             if self._worth_keeping:
                 log.info("leaving the arena for the next start")
-            else:
+        finally:
+            if not self._worth_keeping:
                 self._segments.remove()
 
     def _serve(self) -> NoReturn:

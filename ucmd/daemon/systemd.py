@@ -1,4 +1,4 @@
-"""systemd's protocols: notifications, the watchdog and socket activation. Without it, all is idle."""
+"""systemd's protocols: notifications, the watchdog and socket activation."""
 
 import contextlib
 import os

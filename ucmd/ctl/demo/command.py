@@ -1,9 +1,11 @@
-"""The command itself: it runs the two processes against a private daemon, and compares them."""
+"""The command itself: it runs three processes against a private daemon, and compares them."""
 
 import contextlib
 import enum
 import importlib.util
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +14,8 @@ from rich.text import Text
 
 from ucmd.ctl.demo.messages import Answer
 from ucmd.ctl.demo.process import model_process
-from ucmd.ctl.private_daemon import private_daemon
+from ucmd.ctl.private_daemon import PrivateDaemon
+from ucmd.ipc import control
 from ucmd.ipc.text import printable
 
 _MIN_TOKENS = 64
@@ -32,7 +35,7 @@ def demo(
     tokens: Annotated[int, typer.Option(help="The prompt's length.")] = 4096,
     device: Annotated[Device, typer.Option(help="Where the model runs.")] = Device.CPU,
 ) -> None:
-    """Have one process compute a long prompt and another reuse it, with a private daemon."""
+    """Compute a prompt in one process and reuse it in others, across a private daemon's crash."""
     if not _MIN_TOKENS <= tokens <= _MAX_TOKENS:
         raise ValueError(f"--tokens must be from {_MIN_TOKENS} to {_MAX_TOKENS}, not {tokens}")
     if missing := [
@@ -42,15 +45,31 @@ def demo(
     job = model, device.value, tokens
     with contextlib.ExitStack() as stack:
         with _progress("Process 1") as show, model_process(*job, show) as process:
-            dram = process.ready.cache_bytes * 5 // 4 + _SPARE_BYTES
+            size = process.ready.cache_bytes * 5 // 4 + _SPARE_BYTES
             show("waiting for a private daemon to start")
-            socket = stack.enter_context(private_daemon("--dram", str(dram)))
-            first = process.answer(socket)
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-")))
+            flags = "--dram", str(size), "--ssd", f"{directory}:{size}"
+            daemon = stack.enter_context(PrivateDaemon(directory, *flags))
+            first = process.answer(daemon.socket)
         _print_answer("Process 1", first)
-        with _progress("Process 2") as show, model_process(*job, show) as process:
-            second = process.answer(socket)
-        _print_answer("Process 2", second)
-    print_verdict(first, second)
+        for who in ("Process 2", "Process 3"):
+            if who == "Process 3":
+                _crash_and_restart(daemon)
+            with _progress(who) as show, model_process(*job, show) as process:
+                later = process.answer(daemon.socket)
+            _print_answer(who, later)
+            print_verdict(first, later)
+
+
+def _crash_and_restart(daemon: PrivateDaemon) -> None:
+    daemon.kill()
+    daemon.start()
+    stats = control.ask(daemon.socket, "stats")
+    print(
+        f"The daemon was killed with SIGKILL. A new one has {stats['dram']['blocks']:,} blocks "
+        f"in DRAM and {stats['ssd']['blocks']:,} on SSD.",
+        flush=True,
+    )
 
 
 def print_verdict(first: Answer, second: Answer) -> None:
@@ -58,7 +77,7 @@ def print_verdict(first: Answer, second: Answer) -> None:
     if first.token_ids != second.token_ids:
         raise ValueError(f"the outputs differ: tokens {first.token_ids} and {second.token_ids}")
     if not second.loaded_tokens:
-        raise ValueError("the outputs agree, but the second process found nothing in the cache")
+        raise ValueError("the outputs agree, but the later process found nothing in the cache")
     speedup = first.first_token_seconds / second.first_token_seconds
     print(f"The outputs agree. With the cache, the first token came {speedup:.1f} times as fast.")
 

@@ -1,0 +1,163 @@
+"""Injects seeded faults under load. Fails on a wrong byte, a hang or a leaked page."""
+
+import argparse
+import collections
+import contextlib
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from support.daemon import Daemon, eventually
+from support.engine import Engine, prompt
+from ucmd.ipc import control
+
+_HANG_SECONDS = 60
+_LIFE_SECONDS = 3600
+_SLAB_BYTES = 48 << 20
+_FAULTS_PER_AUDIT = 100
+# Two clients share a namespace. The third's blocks are no multiple of any page.
+_BLOCK_BYTES = 64 << 10, 64 << 10, 200_004
+
+
+def _load_and_store(socket, block_bytes, seed, requests, checked_bytes):
+    """The engine checks each byte that it loads, and a wrong one ends this process."""
+    logging.getLogger("ucmd").setLevel(logging.ERROR)
+    engine, choose = Engine(socket, 48, block_bytes), random.Random(seed)
+    deadline = time.monotonic() + _LIFE_SECONDS
+    while time.monotonic() < deadline and multiprocessing.parent_process().is_alive():
+        keys = prompt(int(choose.triangular(0, 40, 0)), choose.randint(1, 48))
+        if choose.random() < 0.7:
+            engine.kv.lookup(keys)
+        checked_bytes.value += engine.load(keys) * block_bytes
+        engine.store(keys)
+        requests.value += 1
+
+
+class _Client:
+    def __init__(self, socket, block_bytes, choose):
+        self._context = multiprocessing.get_context("spawn")
+        self._arguments, self._choose = (socket, block_bytes), choose
+        self.requests, self.checked_bytes = (self._context.RawValue("q") for _ in range(2))
+
+    def start(self):
+        arguments = *self._arguments, self._choose.random(), self.requests, self.checked_bytes
+        self.process = self._context.Process(target=_load_and_store, args=arguments, daemon=True)
+        self.process.start()
+        self.stopped = False
+
+    def set_stopped(self, stopped):
+        os.kill(self.process.pid, signal.SIGSTOP if stopped else signal.SIGCONT)
+        self.stopped = stopped
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        assert self.process.exitcode == -signal.SIGKILL, "a client failed"
+
+    def has_passed(self, requests):
+        assert self.process.is_alive(), "a client failed"
+        return self.stopped or self.requests.value > requests
+
+
+class Chaos:
+    def __init__(self, directory, seed):
+        self._choose = random.Random(seed)
+        self._slabs = [directory / name / "ucmd.slab" for name in "ab"]
+        for slab in self._slabs:
+            slab.parent.mkdir()
+        drives = [f"--ssd={slab.parent}:{_SLAB_BYTES}" for slab in self._slabs]
+        self._daemon = Daemon(directory / "ucmd.sock", ["--dram", "24M", *drives])
+        self._clients = [_Client(self._daemon.socket, size, self._choose) for size in _BLOCK_BYTES]
+        self.totals = collections.Counter()
+
+    def run(self, faults):
+        kinds = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
+        rounds = [self._choose.sample(kinds, len(kinds)) for _ in range(faults // len(kinds) + 1)]
+        plan = [fault for each in rounds for fault in each][:faults]
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._daemon.clean_up)
+            self._daemon.start()
+            for first in range(0, faults, _FAULTS_PER_AUDIT):
+                self._under_load(plan[first : first + _FAULTS_PER_AUDIT])
+                self._audit()
+                print(f"{min(first + _FAULTS_PER_AUDIT, faults)} faults survived", flush=True)
+        self.totals["bytes checked"] = sum(each.checked_bytes.value for each in self._clients)
+        return self.totals
+
+    def _under_load(self, faults):
+        with contextlib.ExitStack() as stack:
+            for client in self._clients:
+                client.start()
+                stack.callback(client.kill)
+            for fault in faults:
+                self._wait_for_progress()
+                time.sleep(self._choose.uniform(0, 0.1))
+                fault()
+                self.totals[fault.__name__.removeprefix("fault_").replace("_", " ")] += 1
+            self._wait_for_progress()
+
+    def _wait_for_progress(self):
+        marks = [(client, client.requests.value) for client in self._clients]
+        eventually(lambda: all(each.has_passed(mark) for each, mark in marks), _HANG_SECONDS)
+        assert self._daemon.process.poll() is None, self._daemon.log()
+
+    def _audit(self):
+        """With no client and no block left, every page must be free."""
+        daemon = self._daemon
+        eventually(lambda: len(daemon.segments()) == 2, _HANG_SECONDS)
+        control.ask(daemon.socket, "purge", _HANG_SECONDS)
+        eventually(lambda: daemon.dram()["used_bytes"] == daemon.ssd()["used_bytes"] == 0, 20)
+
+    def _restart(self, number):
+        ssd = self._daemon.ssd()
+        self.totals["blocks read from SSD"] += ssd["loaded_blocks"]
+        self.totals["damaged entries caught"] += ssd["damaged_entries"]
+        assert self._daemon.end(number) in (0, -signal.SIGKILL), self._daemon.log()
+        self._daemon.start()
+        assert "discarding" not in self._daemon.log(), self._daemon.log()
+
+    def fault_kill_a_client(self):
+        client = self._choose.choice(self._clients)
+        client.kill()
+        client.start()
+
+    def fault_stop_a_client(self):
+        """It stays stopped through other faults, until the next one is."""
+        victim = self._choose.choice(self._clients)
+        for client in self._clients:
+            client.set_stopped(client is victim)
+
+    def fault_kill_the_daemon(self):
+        self._restart(signal.SIGKILL)
+
+    def fault_restart_the_daemon(self):
+        self._restart(self._choose.choice([signal.SIGUSR1, signal.SIGTERM]))
+
+    def fault_stop_the_daemon(self):
+        with self._daemon.stopped():
+            time.sleep(self._choose.choice([0.01, 0.1, 0.1, 1.2]))
+
+    def fault_flip_a_slab(self):
+        with self._choose.choice(self._slabs).open("r+b", buffering=0) as slab:
+            for _ in range(20):
+                offset, bit = self._choose.randrange(_SLAB_BYTES), 1 << self._choose.randrange(8)
+                for byte in os.pread(slab.fileno(), 1, offset):
+                    os.pwrite(slab.fileno(), bytes([byte ^ bit]), offset)
+
+    def fault_truncate_a_slab(self):
+        os.truncate(self._choose.choice(self._slabs), self._choose.randrange(_SLAB_BYTES))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="ucmd-chaos-") as directory:
+        for what, count in sorted(Chaos(Path(directory), options.seed).run(options.faults).items()):
+            print(f"{what}: {count:,}")

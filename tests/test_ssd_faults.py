@@ -1,0 +1,203 @@
+"""Drives that are damaged, full, missing, failing or hung."""
+
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.daemon import eventually
+from support.engine import prompt
+from support.host import after, as_root, refusal
+
+BLOCK = 64 << 10
+KEYS = prompt(1, 20)
+
+
+@pytest.fixture
+def stopped_daemon(start_daemon, start_engine, drive):
+    """It has left KEYS at the start of its slab, in order."""
+    daemon = start_daemon("--ssd", f"{drive}:16M", dram="8M")
+    engine = start_engine(daemon.socket)
+    engine.store(KEYS)
+    engine.client.close()
+    daemon.end()
+    return daemon
+
+
+@pytest.fixture(scope="module")
+def faulty_disk(tmp_path_factory):
+    library = tmp_path_factory.mktemp("disk") / "faulty_disk.so"
+    source = Path(__file__).parent / "support/faulty_disk.cpp"
+    subprocess.run(["g++", "-std=c++20", "-shared", "-fPIC", source, "-o", library], check=True)
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+
+
+@pytest.fixture
+def spare(directory):
+    (directory / "spare").mkdir()
+    return directory / "spare"
+
+
+def _lines_about(daemon, path):
+    return [line for line in daemon.log().splitlines() if str(path) in line]
+
+
+def _flip(slab):
+    os.pwrite(slab, bytes([os.pread(slab, 1, 8 * BLOCK - 1)[0] ^ 1]), 8 * BLOCK - 1)
+
+
+DAMAGE_TO_BLOCK_7 = {
+    "flipped": _flip,
+    "torn": lambda slab: os.pwrite(slab, bytes(4096), 7 * BLOCK + 8192),
+    "truncated": lambda slab: os.ftruncate(slab, 7 * BLOCK + 5000),
+    "another key's": lambda slab: os.pwrite(slab, os.pread(slab, BLOCK, 0), 7 * BLOCK),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE_TO_BLOCK_7)
+def test_a_damaged_record_is_a_counted_miss_and_is_not_offered_again(
+    stopped_daemon, start_engine, drive, damage
+):
+    daemon = stopped_daemon.start()
+    with (drive / "ucmd.slab").open("r+b") as slab:
+        DAMAGE_TO_BLOCK_7[damage](slab.fileno())
+    engine = start_engine(daemon.socket)
+    assert engine.load(KEYS) == 7
+    assert daemon.ssd()["damaged_entries"] >= 1
+    assert engine.peek(KEYS) == 7
+    eventually(lambda: engine.store(KEYS) == engine.load(KEYS) == 20)
+    daemon.end()
+    assert start_engine(daemon.start().socket).load(KEYS) == 20
+
+
+def test_a_row_that_names_another_key_is_a_miss(stopped_daemon, start_engine, drive):
+    index, other = drive / "ucmd.index", prompt(2, 1)
+    index.write_bytes(index.read_bytes().replace(KEYS[0], other[0]))
+    daemon = stopped_daemon.start()
+    assert start_engine(daemon.socket).load(other) == 0
+    assert daemon.ssd()["damaged_entries"] == 1
+
+
+@pytest.mark.parametrize("damage", ["noise", "noise after its header", "cut", "deleted"])
+def test_a_damaged_index_costs_only_its_hits(stopped_daemon, start_engine, drive, damage):
+    index = drive / "ucmd.index"
+    whole, noise = index.read_bytes(), random.Random(0).randbytes
+    index.unlink()
+    if damage != "deleted":
+        kept = whole[: 0 if damage == "noise" else 8192]
+        index.write_bytes(kept + noise(0 if damage == "cut" else len(whole) - len(kept)))
+    engine = start_engine(stopped_daemon.start().socket)
+    assert engine.load(KEYS) == 0
+    assert engine.store(KEYS) == 20
+    stopped_daemon.end()
+    assert start_engine(stopped_daemon.start().socket).load(KEYS) == 20
+
+
+def test_a_directory_of_an_unknown_format_is_named_and_left_untouched(
+    stopped_daemon, start_engine, drive
+):
+    def contents():
+        return {file: (file.stat().st_mtime_ns, file.read_bytes()) for file in drive.iterdir()}
+
+    assert (drive / "ucmd.format").read_text() == "ucmd-ssd 1\n"
+    (drive / "ucmd.format").write_text("ucmd-ssd 2\n")
+    before = contents()
+    engine = start_engine(stopped_daemon.start().socket)
+    assert f"not using {drive}: its ucmd.format says 'ucmd-ssd 2'" in stopped_daemon.log()
+    assert engine.load(KEYS) == 0
+    assert engine.store(KEYS) == engine.load(KEYS) == 20
+    assert "was not purged" in stopped_daemon.ctl("purge", "--all").stdout
+    stopped_daemon.end()
+    assert contents() == before
+
+
+def test_a_second_daemon_refuses_the_directory(stopped_daemon, start_engine, directory, drive):
+    daemon = stopped_daemon.start()
+    line = refusal(directory, "--dram", "2M", "--ssd", f"{drive}:1M")
+    assert f"cannot use {drive}: another ucmd daemon" in line
+    assert start_engine(daemon.socket).load(KEYS) == 20
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ("mount -t tmpfs -o size=1M tmpfs", "too little for 16 MiB"),
+        ("mount -t tmpfs -o ro tmpfs", "Read-only file system"),
+        ("rmdir", "No such file or directory"),
+    ],
+    ids=["full", "read-only", "missing"],
+)
+def test_an_unusable_directory_gets_one_line_and_the_rest_serves(
+    start_daemon, start_engine, drive, spare, setup, reason
+):
+    flags = "--ssd", f"{drive}:16M", "--ssd", f"{spare}:16M"
+    daemon = start_daemon(*flags, dram="2M", prefix=after(f"{setup} {drive}", "--mount"))
+    engine = start_engine(daemon.socket, blocks=200)
+    assert engine.store(prompt(1, 200)) == engine.load(prompt(1, 200)) == 200
+    (line,) = _lines_about(daemon, drive)
+    assert reason in line
+    assert [each["state"] for each in daemon.ssd()["drives"]] == ["failed", "serving"]
+
+
+@as_root
+def test_a_drive_that_fills_later_keeps_serving_reads(start_daemon, start_engine, drive):
+    small = after(f"mount -t tmpfs -o size=17M tmpfs {drive}", "--mount")
+    daemon = start_daemon("--ssd", f"{drive}:16M", dram="2M", prefix=small)
+    engine = start_engine(daemon.socket, blocks=100)
+    engine.store(prompt(1, 100))
+    daemon.flush()
+    with pytest.raises(OSError, match="No space left"):
+        Path(f"/proc/{daemon.process.pid}/root{drive}/ballast").write_bytes(bytes(2 << 20))
+    engine.store(prompt(2, 100))
+    result = daemon.ctl("flush")
+    assert result.returncode == 1
+    assert f"cannot write to {drive}" in result.stderr
+    assert engine.load(prompt(1, 100)) == 100
+    assert engine.store(prompt(3, 10)) == engine.load(prompt(3, 10)) == 10
+    assert len(_lines_about(daemon, f"cannot write to {drive}")) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"), [("fail-reads", "failed"), ("fail-writes", "read-only")]
+)
+def test_when_one_drive_fails_the_other_serves_on(
+    start_daemon, start_engine, faulty_disk, drive, spare, fault, state
+):
+    flags = "--ssd", f"{drive}:32M", "--ssd", f"{spare}:32M"
+    daemon = start_daemon(*flags, dram="2M", env=faulty_disk)
+    engine = start_engine(daemon.socket, blocks=100)
+    for seed in range(20):
+        engine.store(prompt(seed, 10))
+    (drive / fault).touch()
+    for seed in range(20):
+        engine.load(prompt(seed, 10))
+        engine.store(prompt(seed, 12))
+    assert daemon.ssd()["drives"][0]["state"] == state
+    assert engine.store(prompt(99, 100)) == engine.load(prompt(99, 100)) == 100
+    assert len(_lines_about(daemon, f"{drive}: Input/output error")) == 1
+
+
+def test_with_a_hung_drive_lookups_dram_and_ucmctl_go_on(
+    start_daemon, start_engine, faulty_disk, drive
+):
+    daemon = start_daemon("--ssd", f"{drive}:64M", dram="8M", env=faulty_disk)
+    engine = start_engine(daemon.socket)
+    engine.store(KEYS)
+    daemon.end()
+    engine = start_engine(daemon.start().socket)
+    (drive / "hang").touch()
+    assert engine.load(KEYS) == 0
+    assert engine.store(prompt(2, 20)) == engine.load(prompt(2, 20)) == 20
+    eventually(lambda: daemon.ssd()["drives"][0]["state"] == "stalled")
+    assert engine.peek(KEYS) == 0
+    assert f"{drive} does not answer" in daemon.ctl("flush").stderr
+    for seed in range(3, 13):
+        assert engine.store(prompt(seed, 40)) == engine.load(prompt(seed, 40)) == 40
+
+    (drive / "hang").unlink()
+    eventually(lambda: engine.load(KEYS) == 20)
+    assert engine.load(prompt(12, 40)) == 40
+    assert not engine.client.faults
