@@ -22,7 +22,8 @@ import transformers
 
 from ucmd import Client, block_hashes
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.engine_shims.transformers import CachedModel, tensors
+from ucmd.engine_shims.transformers import CachedModel
+from ucmd.engine_shims.transformers.cache import CACHE_ARGUMENT
 from ucmd.engine_shims.transformers.identity import Identifier
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +66,7 @@ def first_token(generate: Callable[..., Any], ids: torch.Tensor, **options: Any)
         **options,
     )
     logits = output.logits[0].cpu().numpy()
-    return Run(time.perf_counter() - start, logits), output[tensors.CACHE_ARGUMENT]
+    return Run(time.perf_counter() - start, logits), output[CACHE_ARGUMENT]
 
 
 def writer(socket: Path, device: str) -> Run:
@@ -89,7 +90,7 @@ def reader(socket: Path, device: str, ending: int) -> tuple[Run, float]:
     )
     del cache
     seconds = [
-        first_token(model.generate, ids, **{tensors.CACHE_ARGUMENT: copy.deepcopy(resident)})[0][0]
+        first_token(model.generate, ids, **{CACHE_ARGUMENT: copy.deepcopy(resident)})[0][0]
         for _ in range(RESIDENT_REPEATS)
     ]
     return shared, statistics.median(seconds)
@@ -99,11 +100,9 @@ def zeroed_control(socket: Path, device: str) -> Run:
     """A run that loads blocks of zeros, which are stored under a salt of their own."""
     model, ids = load_model(device), prompt(0, device)
     with Client(socket, required=True) as client:
-        identity = Identifier(model, client, BLOCK_TOKENS).identify()
-        zeros = tensors.zeros(identity.samples, CACHED_TOKENS)
-        kv = client.open(identity.kv.namespace, tensors.as_blocks(zeros, BLOCK_TOKENS))
+        zeros = Identifier(model, client, BLOCK_TOKENS).identify().kv
         keys = block_hashes(ids[0, :CACHED_TOKENS], BLOCK_TOKENS, "zeroed")
-        kv.store(keys, range(len(keys))).wait()
+        zeros.store(keys, [0] * len(keys)).wait()
         return first_token(CachedModel(model, client).generate, ids, salt="zeroed")[0]
 
 

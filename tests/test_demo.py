@@ -38,10 +38,10 @@ def test_later_processes_reuse_the_prompt_across_a_crash_and_agree(directory):
 
 
 def test_a_model_that_cannot_be_cached_gets_one_line(directory):
-    tiny_model("mistral", sliding_window=8).save_pretrained(directory)
+    tiny_model("rwkv").save_pretrained(directory)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(directory)
-    assert re.search("sliding-window.*another --model", complaint(demo("--model", directory)))
+    assert re.search("a state of its own.*another --model", complaint(demo("--model", directory)))
 
 
 def test_a_bad_model_name_gets_one_harmless_line():

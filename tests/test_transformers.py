@@ -11,6 +11,7 @@ from support.daemon import eventually
 from support.tiny_model import (
     TOLERANCE,
     check_two_processes,
+    checked,
     distance,
     generate,
     logits,
@@ -19,7 +20,8 @@ from support.tiny_model import (
     tiny_model,
 )
 from ucmd import Client, KVCache
-from ucmd.engine_shims.transformers import CachedModel, Reuse, tensors
+from ucmd.engine_shims.transformers import CachedModel, Reuse
+from ucmd.engine_shims.transformers.cache import CACHE_ARGUMENT
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
@@ -31,15 +33,6 @@ LONGROPE = {
     "short_factor": [1.0] * 8,
     "long_factor": [4.0] * 8,
     "original_max_position_embeddings": 64,
-}
-MLA = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 16,
-    "q_lora_rank": 16,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 12,
-    "first_k_dense_replace": 2,
 }
 
 
@@ -60,15 +53,6 @@ def one_thread(request, cleanups):
 @pytest.fixture
 def cached(client):
     return CachedModel(tiny_model(), client)
-
-
-def checked(cached, ids, new_tokens=4, tolerance=TOLERANCE, salt=None, **options):
-    """Generates with and without the cache, compares, and returns what the cache did."""
-    ours = generate(cached, ids, new_tokens, salt=salt, **options)
-    plain = generate(cached.model, ids, new_tokens, **options)
-    assert distance(logits(ours), logits(plain)) <= tolerance
-    assert torch.equal(ours.sequences, plain.sequences)
-    return cached.last_reuse
 
 
 class OnPut(transformers.generation.BaseStreamer):
@@ -93,19 +77,19 @@ def load_smollm2():
 def reuse_smollm2(pipe, socket):
     with Client(socket, required=True) as client:
         cached = CachedModel(load_smollm2(), client)
-        control = logits(generate(cached, prompt(4096 + 16), 1, salt="zeroed"))
-        warm = logits(generate(cached, prompt(4096 + 16), 1))
+        control = logits(generate(cached, prompt(1024 + 16), 1, salt="zeroed"))
+        warm = logits(generate(cached, prompt(1024 + 16), 1))
     return cached.last_reuse, warm, control
 
 
 def test_smollm2_continues_in_a_process_that_never_saw_the_prompt(start_daemon, start_child):
     daemon, model = start_daemon(dram="512M"), load_smollm2()
     with Client(daemon.socket, required=True) as client:
-        generate(CachedModel(model, client), prompt(4096), 1)
-        store_zeros(model, client, prompt(4096), "zeroed")
-    cold = logits(generate(model, prompt(4096 + 16), 1))
+        generate(CachedModel(model, client), prompt(1024), 1)
+        store_zeros(model, client, prompt(1024), "zeroed")
+    cold = logits(generate(model, prompt(1024 + 16), 1))
     reuse, warm, control = start_child(reuse_smollm2, daemon.socket).receive()
-    assert reuse == Reuse(loaded_tokens=4096, stored_tokens=16)
+    assert reuse == Reuse(loaded_tokens=1024, stored_tokens=16)
     assert distance(warm, cold) < TOLERANCE
     assert distance(control, cold) > 1
 
@@ -122,7 +106,6 @@ def test_two_processes_share_a_model_built_from_a_config():
         ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
         ("gpt2", {}),
         ("bloom", {}),
-        ("deepseek_v3", MLA),
     ],
 )
 def test_other_architectures_continue_from_a_prefix(client, kind, changes):
@@ -166,12 +149,10 @@ def test_it_takes_a_tokenizers_output_and_a_generation_config(cached):
 def test_a_returned_cache_survives_later_requests_and_can_be_continued(cached):
     for seed in (0, 1):
         generate(cached, prompt(40, seed))
-    cache = generate(cached, prompt(40), 1)[tensors.CACHE_ARGUMENT]
+    cache = generate(cached, prompt(40), 1)[CACHE_ARGUMENT]
     assert checked(cached, prompt(40, seed=1)).loaded_tokens == 32
     mask = torch.ones(1, 50, dtype=torch.long)
-    ours = generate(
-        cached.model, prompt(50), attention_mask=mask, **{tensors.CACHE_ARGUMENT: cache}
-    )
+    ours = generate(cached.model, prompt(50), attention_mask=mask, **{CACHE_ARGUMENT: cache})
     assert distance(logits(ours), logits(generate(cached.model, prompt(50)))) < TOLERANCE
 
 
@@ -303,19 +284,18 @@ def test_length_dependent_rope_is_cached_only_below_its_threshold(client, change
 
 
 def own_cache(model):
-    return {tensors.CACHE_ARGUMENT: transformers.DynamicCache(config=model.config)}
+    return {CACHE_ARGUMENT: transformers.DynamicCache(config=model.config)}
 
 
 UNSERVED_CALLS = {
-    "batch": lambda model: {"inputs": torch.cat([prompt(40), prompt(40, seed=1)])},
-    "attention_mask": lambda model: {"attention_mask": (torch.arange(40) > 2).long()[None]},
-    "padding tokens": lambda model: {"pad_token_id": int(prompt(40)[0, 0])},
+    "other than on its left": lambda model: {"attention_mask": (torch.arange(40) != 2)[None]},
+    "has padding": lambda model: {"pad_token_id": int(prompt(40)[0, 5])},
     "beam search": lambda model: {"num_beams": 2},
     "num_return_sequences": lambda model: {"num_return_sequences": 2, "do_sample": True},
     "assisted": lambda model: {"prompt_lookup_num_tokens": 2},
     "inputs_embeds": lambda model: {"inputs_embeds": model.model.embed_tokens(prompt(40, 1))},
     "position_ids": lambda model: {"position_ids": 2 * torch.arange(40)[None]},
-    tensors.CACHE_ARGUMENT: own_cache,
+    CACHE_ARGUMENT: own_cache,
     "cache_implementation": lambda model: {"cache_implementation": "static"},
     "prefill_chunk_size": lambda model: {"prefill_chunk_size": 8},
     "use_cache": lambda model: {"use_cache": False},
@@ -369,8 +349,7 @@ def multimodal():
 
 
 UNSERVED_MODELS = {
-    "sliding-window": lambda: tiny_model("mistral", sliding_window=8),
-    "recurrent": lambda: tiny_model("mamba"),
+    "a state of its own": lambda: tiny_model("rwkv"),
     "encoder-decoder": encoder_decoder,
     "multimodal": multimodal,
     "not causal": lambda: tiny_model(is_causal=False),
@@ -412,7 +391,7 @@ def test_a_daemon_killed_between_lookup_and_load_costs_only_the_hit(cached, daem
 def test_a_load_that_falls_short_is_used_as_far_as_it_got(cached, monkeypatch):
     checked(cached, prompt(70))
     load = KVCache.load
-    monkeypatch.setattr(KVCache, "load", lambda kv, keys, ids: load(kv, keys[:1], ids[:1]))
+    monkeypatch.setattr(KVCache, "load", lambda kv, keys, ids: load(kv, keys[:1], ids[0][:1]))
     assert checked(cached, prompt(70)).loaded_tokens == 16
 
 

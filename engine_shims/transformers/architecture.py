@@ -1,16 +1,23 @@
-"""Which models keep, for each token, keys and values that follow from the tokens up to it."""
+"""Which models keep a cache that follows from the tokens up to its end."""
 
 import math
 from typing import Any
 
 import torch
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache
 
 from ucmd.engine_shims.transformers.bypass import Bypass
 
+_RECURRENT_LAYERS = {
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+_LAYERS = {"DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer", *_RECURRENT_LAYERS}
+
 
 def check_architecture(model: Any) -> None:
-    """Raises Bypass unless this is a text decoder with full, causal attention in every layer."""
+    """Raises Bypass unless this is a causal text decoder whose kinds of layer are all known."""
     config = model.config
     if config.is_encoder_decoder:
         raise Bypass("the model is an encoder-decoder")
@@ -20,11 +27,11 @@ def check_architecture(model: Any) -> None:
         config, "use_bidirectional_attention", False
     ):
         raise Bypass("the model's attention is not causal")
-    for layer in DynamicCache(config=config).layers:
-        if type(layer) is not DynamicLayer:
-            kind = type(layer).__name__
-            raise Bypass(f"the model has sliding-window, recurrent or sparse layers ({kind})")
-    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
+    kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
+    if unknown := sorted(kinds - _LAYERS):
+        raise Bypass(f"the model has sparse, compressed or unknown layers ({', '.join(unknown)})")
+    hidden_state = getattr(model, "_is_stateful", False) and not kinds & _RECURRENT_LAYERS
+    if hidden_state or not model._supports_default_dynamic_cache():
         raise Bypass("the model keeps a state of its own, outside a DynamicCache")
     _check_adapters(model)
     _check_modules(model)

@@ -2,27 +2,26 @@
 
 import operator
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from ucmd.engine_shims.transformers import tensors
 from ucmd.engine_shims.transformers.architecture import check_architecture, stable_length
+from ucmd.engine_shims.transformers.batch import Batch
 from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier, Identity
-from ucmd.engine_shims.transformers.request import plain_prompt
+from ucmd.engine_shims.transformers.request import Prompts, plain_prompts
 from ucmd.engine_shims.transformers.room import Room
+from ucmd.engine_shims.transformers.tensors import bytes_per_token
 from ucmd.ipc.client import Client
 from ucmd.ipc.faults import log
-from ucmd.ipc.keys import block_hashes
 from ucmd.ipc.text import printable
 
 _MAX_SPARE_BYTES = 1 << 30
 
 
 class Reuse(NamedTuple):
-    """What the cache did for one call of `generate`."""
+    """What the cache did for one call of `generate`, summed over the rows of a batch."""
 
     loaded_tokens: int = 0  # Prompt tokens that were not computed.
     stored_tokens: int = 0  # Tokens after those that the cache now has too.
@@ -84,16 +83,17 @@ class CachedModel:
         self._thread.reuse = Reuse()
         try:
             check_architecture(self.model)
-            prompt = plain_prompt(self.model, arguments)[0]
-            if len(prompt) >= (limit := stable_length(self.model.config)):
+            prompts = plain_prompts(self.model, arguments)
+            if prompts.ids.shape[1] >= (limit := stable_length(self.model.config)):
                 raise Bypass(f"the model's RoPE depends on the length, from {limit} tokens")
-            keys = block_hashes(prompt, self._block_tokens, salt)
             identity = self._identifier.identify()
+            if any(prompts.padding) and not identity.probe.ignores_padding:
+                raise Bypass("left padding changes what the model computes")
         except Bypass as bypass:
             self._log_once(bypass)
             self._thread.reuse = Reuse(bypassed=str(bypass))
         else:
-            return self._generate_cached(identity, keys, len(prompt), task, salt, arguments)
+            return self._generate_cached(identity, prompts, task, salt, arguments)
         return self.model.generate(**arguments)
 
     def close(self) -> None:
@@ -110,59 +110,33 @@ class CachedModel:
 
     def _prepare(self) -> None:
         """Does now what the first request would wait for: hashing, and faulting in memory."""
-        samples = self._identifier.identify().samples
-        if samples[0].is_cpu:
+        first = self._identifier.identify().probe.groups[0]
+        if first.window is None and first.samples[0].is_cpu:
             context = getattr(self.model.config, "max_position_embeddings", _MAX_SPARE_BYTES)
-            whole_context = context * tensors.bytes_per_token(samples)
+            whole_context = context * bytes_per_token(first.samples)
             weights = sum(parameter.nbytes for parameter in self.model.parameters())
             self._room.reserve(min(whole_context, weights // 2, _MAX_SPARE_BYTES))
 
     def _generate_cached(
         self,
         identity: Identity,
-        keys: Sequence[bytes],
-        prompt_tokens: int,
+        prompts: Prompts,
         task: str | None,
         salt: str | bytes | None,
         arguments: dict[str, Any],
     ) -> Any:
-        identity.kv.store([], [], task=task)  # Refuses a bad label before the work, not after.
-        cache, loaded_blocks = self._load(identity, keys, prompt_tokens)
-        loaded_tokens = cache.get_seq_length()
-        output = self.model.generate(**{**arguments, tensors.CACHE_ARGUMENT: cache})
-        sequence = (output if isinstance(output, torch.Tensor) else output.sequences)[0]
-        stored_blocks = 0
-        # The last token was chosen, but never fed to the model.
-        new_keys = block_hashes(sequence[:-1], self._block_tokens, salt)[loaded_blocks:]
-        if (
-            new_keys
-            and cache.get_seq_length() == len(sequence) - 1
-            and len(sequence) <= stable_length(self.model.config)
-            and identity.still_describes(self.model)
+        # Refuses a bad label before the work, not after.
+        identity.kv.store([], [[] for _ in identity.probe.groups], task=task)
+        batch = Batch(self._client, identity, prompts, salt)
+        output = batch.generate(self.model, arguments, self._room)
+        sequences = output if isinstance(output, torch.Tensor) else output.sequences
+        stored_tokens = 0
+        if sequences.shape[1] <= stable_length(self.model.config) and identity.still_describes(
+            self.model
         ):
-            computed = [tensor.contiguous() for tensor in tensors.cache_tensors(cache)]
-            blocks = tensors.as_blocks(computed, self._block_tokens)
-            ids = range(loaded_blocks, loaded_blocks + len(new_keys))
-            kv = self._client.open(identity.kv.namespace, blocks)
-            stored_blocks = kv.store(new_keys, ids, task=task, decoded=ids.stop - len(keys)).wait()
-        self._thread.reuse = Reuse(loaded_tokens, stored_blocks * self._block_tokens)
+            stored_tokens = batch.store(sequences, task)
+        self._thread.reuse = Reuse(sum(row.loaded_tokens for row in batch.rows), stored_tokens)
         return output
-
-    def _load(
-        self, identity: Identity, keys: Sequence[bytes], prompt_tokens: int
-    ) -> tuple[Any, int]:
-        """A cache with the longest prefix that the daemon has, and its length in blocks."""
-        room: list[torch.Tensor] = []
-        blocks = identity.kv.lookup(keys)
-        if blocks:
-            room = self._room.allocate(identity.samples, prompt_tokens)
-            kv = self._client.open(
-                identity.kv.namespace, tensors.as_blocks(room, self._block_tokens)
-            )
-            blocks = kv.load(keys[:blocks], range(blocks)).wait()
-        # The first new token needs the logits of the prompt's last, which only computing gives.
-        tokens = min(blocks * self._block_tokens, prompt_tokens - 1) if blocks else 0
-        return tensors.cache_of(self.model.config, room, tokens), blocks
 
     def _log_once(self, bypass: Bypass) -> None:
         if str(bypass) not in self._reasons_logged:

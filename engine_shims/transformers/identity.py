@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
+from ucmd.engine_shims.transformers.bypass import Bypass
+from ucmd.engine_shims.transformers.probe import Probe
 from ucmd.engine_shims.transformers.settings import settings
-from ucmd.engine_shims.transformers.tensors import as_blocks, probe, zeros
 from ucmd.engine_shims.transformers.weights import WeightsDigest, model_tensors, write_counts
 from ucmd.ipc.client import Client
 from ucmd.ipc.kv_cache import KVCache
@@ -14,8 +13,8 @@ _REMEMBERED_STATES = 64  # Adapters and autocast may alternate from one request 
 
 
 class Identity(NamedTuple):
-    kv: KVCache  # Of the right namespace, but bound to one spare block.
-    samples: list[torch.Tensor]  # Like each layer's keys and values, but for their length.
+    kv: KVCache  # Of the right namespace, but bound to one block of zeros.
+    probe: Probe
     write_counts: list[tuple[int, int]]
 
     def still_describes(self, model: Any) -> bool:
@@ -31,19 +30,30 @@ class Identifier:
         self._client = client
         self._block_tokens = block_tokens
         self._weights = WeightsDigest()
-        self._samples: dict[str, list[torch.Tensor]] = {}
+        self._probes: dict[str, Probe | str] = {}
 
     def identify(self) -> Identity:
-        """Raises Bypass if the model's weights or its keys and values cannot be read."""
+        """Raises Bypass if the model's weights or its cache cannot be read."""
         writes = write_counts(self._model)
         tensors, facts = model_tensors(self._model), settings(self._model)
         name = f"{self._model.config.model_type}@{self._weights.of(tensors)}"
-        state = f"{name} {facts} {self._model.device}"
-        samples = self._samples.get(state)
-        if samples is None:
-            if len(self._samples) >= _REMEMBERED_STATES:
-                self._samples.clear()
-            samples = self._samples[state] = probe(self._model)
-        blocks = as_blocks(zeros(samples, self._block_tokens), self._block_tokens)
-        kv = self._client.register(name, blocks, self._block_tokens, facts=facts)
-        return Identity(kv, samples, writes)
+        probe = self._probe(f"{name} {facts} {self._model.device}")
+        size = self._block_tokens
+        blocks = [group.as_blocks(group.zeros(size), size) for group in probe.groups]
+        windows = [group.window for group in probe.groups]
+        kv = self._client.register(name, blocks, size, windows=windows, facts=facts)
+        return Identity(kv, probe, writes)
+
+    def _probe(self, state: str) -> Probe:
+        outcome = self._probes.get(state)
+        if outcome is None:
+            if len(self._probes) >= _REMEMBERED_STATES:
+                self._probes.clear()
+            try:
+                outcome = Probe(self._model, self._block_tokens)
+            except Bypass as bypass:
+                outcome = str(bypass)
+            self._probes[state] = outcome
+        if isinstance(outcome, str):
+            raise Bypass(outcome)
+        return outcome

@@ -1,7 +1,7 @@
-"""Which calls of `generate` compute the plain keys and values of one sequence of tokens."""
+"""Which calls of `generate` compute the plain cache of some sequences of tokens."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,8 +20,20 @@ _HARMLESS_ARGUMENTS = {
 _UNSERVED_OPTIONS = ("cache_implementation", "prefill_chunk_size", "token_healing")
 
 
-def plain_prompt(model: Any, arguments: Mapping[str, Any]) -> torch.Tensor:
-    """The prompt, shaped [1, tokens], of `model.generate(**arguments)`. Raises Bypass."""
+class Prompts(NamedTuple):
+    ids: torch.Tensor  # Shaped [rows, columns].
+    padding: list[int]  # How many columns come before each row's prompt.
+    end_tokens: torch.Tensor
+
+    def reply_end(self, sequence: torch.Tensor) -> int:
+        """The column of the token that ended a row's reply. A batch goes on with filler."""
+        reply = sequence[self.ids.shape[1] :].cpu()
+        going = torch.isin(reply, self.end_tokens).cumsum(0) == 0
+        return self.ids.shape[1] + int(going.sum())
+
+
+def plain_prompts(model: Any, arguments: Mapping[str, Any]) -> Prompts:
+    """The prompts of `model.generate(**arguments)`. Raises Bypass."""
     options, model_inputs = model._prepare_generation_config(
         **{"generation_config": None, **arguments}
     )
@@ -32,15 +44,14 @@ def plain_prompt(model: Any, arguments: Mapping[str, Any]) -> torch.Tensor:
     if unknown := sorted(given.keys() - _HARMLESS_ARGUMENTS):
         raise Bypass(f"the call sets {', '.join(unknown)}")
     if not isinstance(prompt, torch.Tensor) or prompt.ndim != 2 or prompt.is_floating_point():
-        raise Bypass("the prompt is not a tensor of token ids, shaped [1, tokens]")
-    if len(prompt) != 1:
-        raise Bypass("the call has a batch of prompts")
+        raise Bypass("the prompt is not a tensor of token ids, shaped [rows, tokens]")
+    if not prompt.numel():
+        raise Bypass("the prompt is empty")
+    ends = [] if options.eos_token_id is None else options.eos_token_id
+    end_tokens = torch.as_tensor(ends, dtype=torch.long).cpu()
     if mask is None:
-        if _implies_padding(prompt, options):
-            raise Bypass("the prompt has padding tokens and no attention_mask")
-    elif mask.shape != prompt.shape or not (mask == 1).all():
-        raise Bypass("the attention_mask has padding")
-    return prompt
+        mask = _implied_mask(prompt, options.pad_token_id, end_tokens)
+    return Prompts(prompt, _left_padding(mask, prompt.shape), end_tokens)
 
 
 def _check_options(options: Any) -> None:
@@ -56,9 +67,17 @@ def _check_options(options: Any) -> None:
             raise Bypass(f"the call sets {name}")
 
 
-def _implies_padding(prompt: torch.Tensor, options: Any) -> bool:
+def _implied_mask(prompt: torch.Tensor, padding: Any, end_tokens: torch.Tensor) -> torch.Tensor:
     """Given no mask, `generate` masks the padding token, unless that also ends a sequence."""
-    padding, ends = options.pad_token_id, options.eos_token_id
-    if padding is None or (ends is not None and (torch.as_tensor(ends) == int(padding)).any()):
-        return False
-    return bool((prompt == int(padding)).any())
+    if padding is None or (end_tokens == int(padding)).any():
+        return torch.ones_like(prompt)
+    return prompt != int(padding)
+
+
+def _left_padding(mask: Any, shape: torch.Size) -> list[int]:
+    if isinstance(mask, torch.Tensor) and mask.shape == shape:
+        padding = (mask == 0).sum(1, keepdim=True)
+        columns = torch.arange(shape[1], device=mask.device)
+        if (mask == (columns >= padding)).all() and mask[:, -1].all():
+            return padding.flatten().tolist()
+    raise Bypass("the prompt has padding, or a mask, other than on its left")

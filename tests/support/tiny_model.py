@@ -9,11 +9,48 @@ import transformers
 from support.child import Child
 from ucmd import Client, block_hashes
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.engine_shims.transformers import CachedModel, Reuse, tensors
+from ucmd.engine_shims.transformers import CachedModel, Reuse
 from ucmd.engine_shims.transformers.identity import Identifier
 
 TOLERANCE = 1e-4
 VOCABULARY = 256
+
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "mistral": {"sliding_window": 40},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 40,
+        "head_dim": 16,
+    },
+    "qwen3_next": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "mlp_only_layers": [0, 1],
+        "head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 32,
+        **_MAMBA2,
+    },
+    "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 8, "n_groups": 1, "chunk_size": 16},
+    "falcon_h1": {"mamba_d_ssm": 128, **_MAMBA2},  # Attention and a state in the same layer.
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 12,
+        "first_k_dense_replace": 2,
+    },
+}
 
 
 def tiny_model(kind="llama", seed=0, device="cpu", **changes):
@@ -58,13 +95,20 @@ def distance(ours, theirs):
     return np.abs(ours - theirs).max()
 
 
+def checked(cached, ids, new_tokens=4, tolerance=TOLERANCE, salt=None, **options):
+    """Generates with and without the cache, compares, and returns what the cache did."""
+    ours = generate(cached, ids, new_tokens, salt=salt, **options)
+    plain = generate(cached.model, ids, new_tokens, **options)
+    assert distance(logits(ours), logits(plain)) <= tolerance
+    assert torch.equal(ours.sequences, plain.sequences)
+    return cached.last_reuse
+
+
 def store_zeros(model, client, ids, salt):
     """Stores blocks of zeros as if the model had computed them for these tokens."""
-    identity = Identifier(model, client, 16).identify()
-    blocks = tensors.as_blocks(tensors.zeros(identity.samples, 16), 16)
+    zeros = Identifier(model, client, 16).identify().kv
     keys = block_hashes(ids[0], 16, salt)
-    kv = client.open(identity.kv.namespace, blocks)
-    assert kv.store(keys, [0] * len(keys)).wait() == len(keys)
+    assert zeros.store(keys, [[0] * len(keys) for _ in zeros.namespace.windows]).wait() == len(keys)
 
 
 def _compute_prefix(pipe, socket, device):

@@ -12,10 +12,13 @@ from ucmd.ctl.demo.prompt import long_prompt
 from ucmd.engine_shims.transformers import CachedModel
 from ucmd.engine_shims.transformers.architecture import check_architecture
 from ucmd.engine_shims.transformers.bypass import Bypass
-from ucmd.engine_shims.transformers.tensors import bytes_per_token, probe
+from ucmd.engine_shims.transformers.checkpoints import checkpoints
+from ucmd.engine_shims.transformers.probe import Probe
+from ucmd.engine_shims.transformers.tensors import bytes_per_token
 from ucmd.ipc.client import Client
 
 _NEW_TOKENS = 16
+_BLOCK_TOKENS = 16
 
 
 class TokenClock:
@@ -41,10 +44,10 @@ def answer(pipe: Connection, name: str, device: str, tokens: int) -> Answer:
     context = getattr(model.config, "max_position_embeddings", None) or tokens + _NEW_TOKENS
     tokens = min(tokens, context - _NEW_TOKENS)
     prompt = torch.tensor([long_prompt(tokenizer, tokens)], device=device)
-    pipe.send(Ready(_bytes_per_token(name, model) * (tokens + _NEW_TOKENS)))
+    pipe.send(Ready(_cache_bytes(name, model, tokens + _NEW_TOKENS)))
     with Client(pipe.recv(), required=True) as client:
         pipe.send("hashing the weights")
-        cached = CachedModel(model, client)
+        cached = CachedModel(model, client, block_tokens=_BLOCK_TOKENS)
         pipe.send(f"answering a prompt of {tokens:,} tokens")
         clock = TokenClock()
         output = cached.generate(
@@ -81,9 +84,16 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
     return tokenizer, model.to(device)
 
 
-def _bytes_per_token(name: str, model: Any) -> int:
+def _cache_bytes(name: str, model: Any, tokens: int) -> int:
     try:
         check_architecture(model)
-        return bytes_per_token(probe(model))
+        groups = Probe(model, _BLOCK_TOKENS).groups
     except Bypass as bypass:
         raise ValueError(f"{name} cannot be cached: {bypass}; choose another --model") from None
+    states = len(checkpoints(0, tokens // _BLOCK_TOKENS, _BLOCK_TOKENS)) + 2  # Those of the reply.
+    return sum(
+        states * sum(sample.nbytes for sample in group.samples)
+        if group.recurrent
+        else tokens * bytes_per_token(group.samples)
+        for group in groups
+    )

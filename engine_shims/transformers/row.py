@@ -1,0 +1,136 @@
+"""One prompt of a call, without its padding: its lookup, its load, and its store."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ucmd.engine_shims.transformers.cache import RecordingCache
+from ucmd.engine_shims.transformers.checkpoints import checkpoints
+from ucmd.engine_shims.transformers.forward import advance
+from ucmd.engine_shims.transformers.groups import Group, cache_of
+from ucmd.engine_shims.transformers.identity import Identity
+from ucmd.engine_shims.transformers.room import Room
+from ucmd.engine_shims.transformers.tensors import Tensors
+from ucmd.ipc.client import Client
+from ucmd.ipc.keys import block_hashes
+
+Ids = list[int | None]
+
+
+class Row:
+    """Call `match`, `prefill`, and after generating, `store`."""
+
+    def __init__(
+        self, client: Client, identity: Identity, ids: torch.Tensor, salt: str | bytes | None
+    ) -> None:
+        self._client = client
+        self._kv = identity.kv
+        self._groups = identity.probe.groups
+        self._block = identity.kv.namespace.block_tokens
+        self._ids = ids
+        self._salt = salt
+        self._keys = block_hashes(ids, self._block, salt)
+        # The first new token needs the logits of the prompt's last, which only computing gives.
+        self._last_block = (len(ids) - 1) // self._block
+        self._states = next((group for group in self._groups if group.recurrent), None)
+        self._checkpoints: dict[int, Tensors] = {}
+        self._hold: int | None = None
+        self._cached_blocks = 0
+        self.windowed = any(group.window for group in self._groups)
+        self.loaded_tokens = 0
+
+    @property
+    def hit_tokens(self) -> int:
+        return min(self._cached_blocks * self._block, len(self._ids) - 1)
+
+    @property
+    def alone_until(self) -> int:
+        """A recurrent state can be kept only between passes, so no batch's pass may span one."""
+        return self._last_block * self._block if self._states else 0
+
+    def match(self) -> None:
+        match = self._kv.match(self._keys, limit=self._last_block if self.windowed else None)
+        self._cached_blocks, self._hold = match.longest, match.hold
+
+    def release(self) -> None:
+        self._kv.release(self._hold)
+
+    def prefill(self, model: Any, tokens: int, room: Room) -> RecordingCache:
+        """A cache of the first `tokens` tokens. Those that cannot be loaded are computed."""
+        cache = self._load(model.config, tokens, room)
+        done = self.loaded_tokens
+        for blocks in checkpoints(
+            done // self._block, self.alone_until // self._block, self._block
+        ):
+            advance(model, cache, self._ids[: blocks * self._block], done)
+            done = blocks * self._block
+            self._keep_state(cache, 0, blocks)
+        if done < tokens:
+            advance(model, cache, self._ids[:tokens], done)
+        return cache
+
+    def keep_latest_state(self, cache: Any, row: int, blocks: int) -> None:
+        """Replaces the checkpoint of the reply, which the next turn of a chat starts from."""
+        if blocks - 1 > len(self._keys):
+            self._checkpoints.pop(blocks - 1, None)
+        self._keep_state(cache, row, blocks)
+
+    def store(
+        self, sequence: torch.Tensor, computed: Mapping[int, Tensors], task: str | None
+    ) -> int:
+        """Stores the new blocks of `sequence`, and returns how many tokens they hold.
+
+        `computed` has each attention group's tensors: all tokens, or in a window, the new ones.
+        """
+        start, end = self._cached_blocks, len(sequence) // self._block
+        if self._states:
+            end = max((blocks for blocks in self._checkpoints if blocks <= end), default=0)
+        if end <= start:
+            return 0
+        tensors: list[Tensors] = []
+        ids: list[Ids] = []
+        for number, group in enumerate(self._groups):
+            if group.recurrent:
+                rows = {blocks: row for row, blocks in enumerate(self._checkpoints)}
+                states = zip(*self._checkpoints.values(), strict=True)
+                tensors.append([torch.cat(state).contiguous() for state in states])
+                ids.append([rows.get(blocks + 1) for blocks in range(start, end)])
+            else:
+                tensors.append(group.as_blocks(computed[number], self._block))
+                first = 0 if group.window else start
+                ids.append([*range(first, first + end - start)])
+        keys = block_hashes(sequence, self._block, self._salt)[start:end]
+        decoded = max(end - len(self._keys), 0)
+        kv = self._client.open(self._kv.namespace, tensors)
+        return kv.store(keys, ids, task=task, decoded=decoded).wait() * self._block
+
+    def _load(self, config: Any, tokens: int, room: Room) -> RecordingCache:
+        wanted = blocks = min(self._cached_blocks, -(-tokens // self._block))
+        if blocks:
+            places = [self._place(group, blocks, room) for group in self._groups]
+            views = [
+                group.as_blocks(tensors, self._block)
+                for group, (tensors, _) in zip(self._groups, places, strict=True)
+            ]
+            kv = self._client.open(self._kv.namespace, views)
+            blocks = kv.load(self._keys[:blocks], [ids for _, ids in places]).wait()
+        if self.windowed:  # A window is of use only at the length that it was loaded for.
+            self._cached_blocks = blocks = blocks if blocks == wanted else 0
+        elif blocks < wanted:
+            self._cached_blocks = blocks
+        self.loaded_tokens = min(blocks * self._block, tokens)
+        if not self.loaded_tokens:
+            return RecordingCache(config)
+        return cache_of(config, self._groups, [each for each, _ in places], self.loaded_tokens)
+
+    def _place(self, group: Group, blocks: int, room: Room) -> tuple[Tensors, Ids]:
+        """Where a group's blocks are loaded. A windowed one has room for its window alone."""
+        if group.window is None:
+            return room.allocate(group.samples, len(self._ids)), [*range(blocks)]
+        kept = min(group.window, blocks)
+        return group.zeros(kept * self._block), [*[None] * (blocks - kept), *range(kept)]
+
+    def _keep_state(self, cache: Any, row: int, blocks: int) -> None:
+        assert self._states
+        self._checkpoints[blocks] = [state[[row]] for state in self._states.read(cache)]
