@@ -1,0 +1,176 @@
+"""Measures copies to and from the SSD beside fio, and lookups while the SSD is saturated."""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.prompts import fresh_keys
+from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.ssd.host import daemon_with, flush, wait_for
+from ucmd import Client
+from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
+from ucmd.ipc import control
+from ucmd.ipc.text import format_size
+
+_TARGETS = {2 << 20: (0.8, 0.7), 64 << 10: (0.5, 0.5)}  # Of reads, and of writes.
+_FIO_WAYS = ("libaio", 1, 32), ("libaio", 2, 8), ("psync", 8, 1)  # Engine, jobs and depth.
+_DRAM_SHARE = 4  # Of the bytes in one pass.
+_LOOKUP_KEYS = 256
+_SETTLE_SECONDS = 1.0
+
+Row = tuple[str, ...]
+
+
+def fio_speed(file: Path, workload: Workload, direction: str) -> float:
+    """The best of several ways to go through the file in order. In GB/s."""
+    speeds = []
+    for engine, jobs, depth in _FIO_WAYS:
+        share = workload.total_bytes // jobs
+        options = (
+            f"--name=peer --direct=1 --end_fsync=1 --rw={direction} --bs={workload.block_bytes} "
+            f"--ioengine={engine} --numjobs={jobs} --iodepth={depth} --size={share} "
+            f"--offset_increment={share} --thread --group_reporting --output-format=json"
+        )
+        command = ["fio", f"--filename={file}", *options.split()]
+        report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        speeds.append(float(report["jobs"][0][direction]["bw_bytes"]) / 1e9)
+    return max(speeds)
+
+
+class Engine:
+    def __init__(self, socket: Path, workload: Workload) -> None:
+        self._socket, self._workload = socket, workload
+        self._pool = workload.host_pool()
+        self._pool[:] = 0
+        self._client = Client(socket, required=True)
+        self._kv = self._client.register("bench", list(self._pool))
+
+    def store(self, number: int) -> float:
+        """Until the blocks and their index would survive a loss of power."""
+        keys, ids = self._workload.keys(number), self._workload.store_ids(number)
+        self._workload.fill(self._pool, number, ids)
+        self._settle()
+        return self._speed(
+            seconds_for(
+                lambda: (self._kv.store(keys, ids).wait(), flush(self._socket))[0], len(ids)
+            )
+        )
+
+    def load(self, number: int) -> float:
+        keys, ids = self._workload.keys(number), self._workload.load_ids(number)
+        self._settle()
+        seconds = seconds_for(
+            lambda: self._kv.load(keys[: self._kv.lookup(keys)], ids).wait(), len(ids)
+        )
+        self._workload.check(self._pool, number, ids)
+        return self._speed(seconds)
+
+    def saturate(self, direction: str, seconds: float) -> None:
+        """It reads one prefix that DRAM cannot hold, or writes new ones."""
+        keys, ids = fresh_keys(self._workload.blocks), self._workload.store_ids(0)
+        self._kv.store(keys, ids).wait()
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if direction == "read":
+                self._kv.load(keys, ids).wait()
+            else:
+                self._kv.store(fresh_keys(len(ids)), ids).wait()
+
+    def _settle(self) -> None:
+        time.sleep(_SETTLE_SECONDS)
+        wait_for(lambda: self._client.connected)
+
+    def _speed(self, seconds: float) -> float:
+        return self._workload.total_bytes / 1e9 / seconds
+
+
+def copy_rows(workload: Workload, passes: int) -> Iterator[Row]:
+    total = workload.total_bytes
+    with (
+        daemon_with(total // _DRAM_SHARE, 2 * total, "--backing", "memfd") as daemon,
+        contextlib.closing(Worker(Engine, daemon.socket, workload)) as engine,
+    ):
+        file, speeds = daemon.socket.with_name("fio"), []
+        for number in range(passes + 2):
+            write = engine.call("store", number), fio_speed(file, workload, "write")
+            daemon.kill()  # A memfd arena dies with it, so every byte must come from the drive.
+            daemon.start()
+            speeds.append([(engine.call("load", number), fio_speed(file, workload, "read")), write])
+    # Both sides' first writes are to blocks that the file system has yet to mark as written.
+    medians = np.median(speeds[2:], axis=0)
+    for work, (ours, fio), target in zip(
+        ("SSD into tensors", "Tensors onto SSD"),
+        medians,
+        _TARGETS[workload.block_bytes],
+        strict=True,
+    ):
+        yield (
+            f"{work}, {format_size(workload.block_bytes)} blocks",
+            f"{ours:.2f} GB/s",
+            f"fio {fio:.2f} GB/s",
+            f"{ours / fio:.2f}",
+            f"at least {target}",
+            verdict(ours / fio >= target),
+        )
+
+
+def lookup_rows(workload: Workload, seconds: float) -> Iterator[Row]:
+    total = workload.total_bytes
+    with (
+        daemon_with(total // _DRAM_SHARE, 2 * total, "--backing", "memfd") as daemon,
+        contextlib.closing(Worker(Engine, daemon.socket, workload)) as engine,
+        Client(daemon.socket, required=True) as client,
+        ThreadPoolExecutor(1) as background,
+    ):
+        kv, keys = (
+            client.register("lookup", [np.zeros((1, 64), np.uint8)]),
+            fresh_keys(_LOOKUP_KEYS),
+        )
+        kv.store(keys, [0] * len(keys)).wait()
+
+        def median_microseconds() -> float:
+            times, deadline = [], time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                time.sleep(0.001)
+                times.append(seconds_for(lambda: kv.lookup(keys), len(keys)))
+            return 1e6 * statistics.median(times)
+
+        def moved_bytes(direction: str) -> int:
+            ssd = control.ask(daemon.socket, "stats")["ssd"]
+            return int(ssd["read_bytes" if direction == "read" else "written_bytes"])
+
+        for direction in ("read", "write"):
+            flush(daemon.socket)
+            usual, before = median_microseconds(), moved_bytes(direction)
+            load = background.submit(engine.call, "saturate", direction, seconds + 0.5)
+            wait_for(lambda: moved_bytes(direction) > before)  # noqa: B023
+            before, busy = moved_bytes(direction), median_microseconds()
+            speed = (moved_bytes(direction) - before) / seconds / 1e9
+            load.result()
+            yield (
+                f"Lookup in DRAM while the SSD {direction}s {speed:.1f} GB/s",
+                f"{busy:.0f} µs",
+                f"usual {usual:.0f} µs",
+                f"{busy / usual:.2f}",
+                "at most 2",
+                verdict(busy <= 2 * usual),
+            )
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    total_bytes, passes, seconds = (64 << 20, 1, 0.3) if quick else (1 << 30, 3, 3)
+    for block_bytes in list(_TARGETS)[quick:]:
+        yield from copy_rows(Workload(block_bytes, total_bytes), passes)
+    yield from lookup_rows(Workload(2 << 20, total_bytes), seconds)
+
+
+if __name__ == "__main__":
+    headings = "Work", "ucmd", "Against", "Ratio", "Target", "Met"
+    print_table(headings, rows(wants_quick_run(__doc__)))
