@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from fnmatch import fnmatch
 from functools import partial
@@ -45,10 +45,8 @@ def fingerprint(
     `unchanged_since` is a `time.time()` from before the engine read the files. Files that changed
     later may not be the ones it has, and raise FingerprintError.
     """
-    try:
-        path = Path(model).expanduser().absolute()
-        if not path.exists():
-            path = _downloaded(os.fspath(model), revision, hub_cache)
+    with _reading(model):
+        path = _locate(model, revision, hub_cache)
         files = _files_of(path)
         snapshot = _HUB_SNAPSHOT.search(str(path.parent.resolve() / path.name))
         if snapshot and all(file.is_symlink() for file in files.values()):
@@ -60,8 +58,6 @@ def fingerprint(
         listing = json.dumps({name: digest.result() for name, digest in digests.items()})
         if unchanged_since is not None:
             _require_unchanged(path, list(files.values()), unchanged_since)
-    except (OSError, ValueError) as error:
-        raise FingerprintError(f"cannot read the weights of {str(model)!r}: {error}") from error
     return f"files:{sha256(listing.encode()).hexdigest()[:32]}"
 
 
@@ -78,6 +74,21 @@ def fingerprint_in_background(
     )
 
 
+def require_unchanged(model: str | os.PathLike[str], since: float) -> None:
+    """Raises FingerprintError if a file has changed since that `time.time()`. Reads no weights."""
+    with _reading(model):
+        path = _locate(model, None, None)
+        _require_unchanged(path, list(_files_of(path).values()), since)
+
+
+@contextlib.contextmanager
+def _reading(model: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise FingerprintError(f"cannot read the weights of {str(model)!r}: {error}") from error
+
+
 def _in_background(work: Callable[[], str]) -> Future[str]:
     future: Future[str] = Future()
 
@@ -91,7 +102,10 @@ def _in_background(work: Callable[[], str]) -> Future[str]:
     return future
 
 
-def _downloaded(name: str, revision: str | None, hub_cache: str | None) -> Path:
+def _locate(model: str | os.PathLike[str], revision: str | None, hub_cache: str | None) -> Path:
+    name = os.fspath(model)
+    if (path := Path(name).expanduser().absolute()).exists():
+        return path
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # It is not spelled like a hub name.

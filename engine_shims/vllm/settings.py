@@ -1,0 +1,77 @@
+"""The connector's options, and the engine's settings that it corrects or refuses at start-up."""
+
+from typing import Any, NamedTuple, NoReturn
+
+from vllm.config import get_current_vllm_config_or_none
+from vllm.logger import init_logger
+
+from ucmd.engine_shims.versions import UnsupportedEngine
+
+log = init_logger("vllm.ucmd")  # Under vLLM's name, so that it follows vLLM's logging settings.
+
+_LONGEST_TASK_BYTES = 64
+_ROTARY = "rotary_embedding"
+
+
+class Options(NamedTuple):
+    """What `kv_connector_extra_config` may hold."""
+
+    task: str = ""
+    fixed_weights: bool = False
+    recurrent_checkpoints: bool = True
+
+
+def read_options(config: Any) -> Options:
+    given = config.kv_transfer_config.kv_connector_extra_config
+    for name, value in given.items():
+        if name not in Options._fields:
+            known = ", ".join(Options._fields)
+            raise UnsupportedEngine(f"ucmd has no option {name!r}; it has {known}")
+        if not isinstance(value, kind := Options.__annotations__[name]):
+            wanted = "true or false" if kind is bool else "a string"
+            raise UnsupportedEngine(f"ucmd's option {name} must be {wanted}, not {value!r}")
+    return Options(**given)
+
+
+def task_of(request: Any, default: str) -> str:
+    """A label is only a hint, and comes from the engine's users, so a bad one raises nothing."""
+    extra = request.sampling_params and request.sampling_params.extra_args
+    label = str(extra.get("ucmd_task", default)) if extra else default
+    return label.encode(errors="replace")[:_LONGEST_TASK_BYTES].decode(errors="ignore")
+
+
+def refuse(what: str, remedy: str = "start vLLM without --kv-transfer-config") -> NoReturn:
+    raise UnsupportedEngine(f"ucmd does not support {what}; {remedy}")
+
+
+def check_settings(config: Any) -> None:
+    read_options(config)
+    parallel, model = config.parallel_config, config.model_config
+    if parallel.decode_context_parallel_size > 1:
+        refuse("decode context parallelism", "drop --decode-context-parallel-size")
+    if parallel.prefill_context_parallel_size > 1:
+        refuse("prefill context parallelism", "drop --prefill-context-parallel-size")
+    if model.is_diffusion:
+        refuse("diffusion models")
+    if not (config.cache_config.enable_prefix_caching or model.is_prefix_caching_supported):
+        refuse("a model whose prefixes vLLM itself cannot cache")
+    if config.attention_config.use_non_causal:
+        refuse("non-causal attention")
+    # That kernel takes MLA's heads for tokens, so the output depends on where a prefill begins.
+    on_cpu = config.device_config.device_type == "cpu"
+    if on_cpu and model.use_mla and config.compilation_config.is_custom_op_enabled(_ROTARY):
+        refuse(
+            "MLA with vLLM's rotary kernel for CPUs",
+            f"""add --compilation-config '{{"custom_ops":["-{_ROTARY}"]}}'""",
+        )
+    # Its children get a copy of the settings, and would save what another child failed to load.
+    outer = (get_current_vllm_config_or_none() or config).kv_transfer_config
+    if outer.kv_connector == "MultiConnector":
+        refuse("MultiConnector", "make ucmd the only connector")
+
+
+def recompute_failed_loads(config: Any) -> None:
+    """The scheduler reads this setting just after it has made the connector."""
+    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        log.info("ucmd set kv_load_failure_policy to recompute, so that no fault fails a request")
