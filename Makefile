@@ -54,6 +54,25 @@ bench bench-quick: install
 	for name in peers cost page_size; do \
 	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
+# The official vLLM on a CPU, in an environment of its own.
+VLLM_VENV ?= .venv-vllm
+VLLM := tests/engines/vllm/cpu/run $(VLLM_VENV)
+.PHONY: install-vllm test-vllm
+
+install-vllm: $(VLLM_VENV)/.installed
+
+$(VLLM_VENV)/.requirements: tests/engines/vllm/cpu/setup
+	PATH='$(OWN_PATH)' $< $(PYTHON) $(VLLM_VENV)
+	touch $@
+
+$(VLLM_VENV)/.installed: $(VLLM_VENV)/.requirements pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH='$(abspath $(VLLM_VENV))/bin:$(OWN_PATH)' pip install --quiet --no-warn-conflicts \
+	  --no-build-isolation --config-settings build-dir=build/vllm -e .
+	touch $@
+
+test-vllm: install-vllm
+	$(VLLM) python -m pytest $(or $(ARGS),tests/engines/vllm)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

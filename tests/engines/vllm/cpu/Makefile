@@ -1,0 +1,28 @@
+# vLLM's AVX2 kernels, without oneDNN and libnuma. `setup` passes SRC and PY.
+HERE := $(dir $(lastword $(MAKEFILE_LIST)))
+TORCH := $(shell $(PY) -c "import sysconfig; print(sysconfig.get_path('purelib'))")/torch
+PYINC := $(shell $(PY) -c "import sysconfig; print(sysconfig.get_path('include'))")
+
+CXXFLAGS = -std=gnu++20 -O2 -DNDEBUG -w -fPIC -fopenmp -mavx2 -mf16c \
+	-DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DTORCH_EXTENSION_NAME=_C -DPy_LIMITED_API=3 \
+	-I$(SRC)/csrc -I$(TORCH)/include -I$(TORCH)/include/torch/csrc/api/include -I$(PYINC)
+VPATH = $(SRC)/csrc/cpu:$(SRC)/csrc/cpu/sgl-kernels:$(HERE)
+UNITS = cpu_attn torch_bindings fla cpu_fused_moe utils spec_decode_utils cpu_isa mamba_cpu \
+	sampling_kernels fp8_quant activation layernorm mla_decode pos_encoding \
+	dynamic_4bit_int_moe_cpu no_onednn
+
+_C.abi3.so: $(UNITS:=.o)
+	$(CXX) -shared -fopenmp -o $@ $^ -L$(TORCH)/lib -ltorch -ltorch_cpu -lc10
+
+# Parsing torch's headers is most of each unit's time.
+torch.h.gch:
+	echo '#include <torch/all.h>' >torch.h
+	$(CXX) $(CXXFLAGS) -x c++-header -o $@ torch.h
+
+%.o: %.cpp torch.h.gch
+	$(CXX) $(CXXFLAGS) -include torch.h -c -o $@ $<
+
+cpu_attn.o: dispatch.stamp
+dispatch.stamp:
+	cd $(SRC)/csrc/cpu && $(PY) generate_cpu_attn_dispatch.py
+	touch $@

@@ -1,0 +1,193 @@
+"""A real vLLM engine in a process of its own, which runs the functions that a test sends it."""
+
+import contextlib
+import multiprocessing
+import os
+import traceback
+import uuid
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+# Importing vLLM is half of an engine's start, so each is forked from a process that has done so.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    ["vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", __name__]
+)
+_SETTINGS = {
+    "enforce_eager": True,
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "kv_cache_memory_bytes": 64 << 20,
+    "max_model_len": 2048,
+    "max_num_seqs": 8,
+    "disable_log_stats": False,
+}
+_LONGEST_CALL_SECONDS = 500
+TOLERANCE = 1e-4
+
+
+def connector(role="kv_both", **options):
+    return {"kv_connector": "ucmd", "kv_role": role, "kv_connector_extra_config": options}
+
+
+class Reply(NamedTuple):
+    cached: int  # Tokens of the prompt, from vLLM's own cache or from ucmd.
+    tokens: list[int]
+    logprobs: np.ndarray  # The highest few at each position.
+
+
+def distance(ours, theirs):
+    """Infinite if a log-probability is not a number."""
+    return np.nan_to_num(np.abs(ours.logprobs - theirs.logprobs), nan=np.inf).max()
+
+
+def agree(ours, theirs, tolerance=TOLERANCE):
+    return ours.tokens == theirs.tokens and distance(ours, theirs) <= tolerance
+
+
+class EngineError(Exception):
+    """Carries the traceback from the engine's process."""
+
+
+class Engine:
+    def __init__(self, model, socket, log, env=None, **settings):
+        self._log = log
+        self._pipe, theirs = _PROCESSES.Pipe()
+        env = {"UCM_SOCKET": str(socket), **(env or {})}
+        settings = _SETTINGS | {"model": str(model), "kv_transfer_config": connector()} | settings
+        self._process = _PROCESSES.Process(target=_serve, args=(theirs, log, env, settings))
+        self._process.start()
+        theirs.close()
+
+    def wait_until_started(self):
+        self.block_tokens = self.receive()
+        return self
+
+    def send(self, function, *arguments, **options):
+        """Has the engine's process call `function(llm, ...)`."""
+        self._pipe.send((function, arguments, options))
+
+    def receive(self):
+        try:
+            if not self._pipe.poll(_LONGEST_CALL_SECONDS):
+                raise EngineError(f"the engine hangs:\n{self.log()}")
+            failed, value = self._pipe.recv()
+        except EOFError:
+            raise EngineError(f"the engine died:\n{self.log()}") from None
+        if failed:
+            raise EngineError(value)
+        return value
+
+    def call(self, function, *arguments, **options):
+        self.send(function, *arguments, **options)
+        return self.receive()
+
+    def ask(self, prompt, **options):
+        """On return, the request's saves have ended."""
+        (reply,) = self.call(generate, [prompt], **options)
+        self.call(finish_saves)
+        return reply
+
+    def ask_cold(self, prompt, **options):
+        reply = self.ask(prompt, salt=uuid.uuid4().hex, **options)
+        assert reply.cached == 0
+        return reply
+
+    def log(self):
+        return self._log.read_text()
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process.is_alive():
+                for worker in psutil.Process(self._process.pid).children(recursive=True):
+                    worker.kill()
+        self._process.kill()
+        self._process.join()
+
+
+# The rest runs in the engine's process.
+
+
+def _serve(pipe, log, env, settings):
+    with log.open("a") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.environ.update(env)
+    from vllm import LLM
+
+    try:
+        llm = LLM(**settings)
+        pipe.send((False, scheduler_of(llm).block_size))
+    except Exception:
+        return pipe.send((True, traceback.format_exc()))
+    while True:
+        function, arguments, options = pipe.recv()
+        try:
+            pipe.send((False, function(llm, *arguments, **options)))
+        except Exception:
+            pipe.send((True, traceback.format_exc()))
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def scheduler_of(llm):
+    return core_of(llm).scheduler
+
+
+def sampling(new_tokens=2, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        max_tokens=new_tokens, temperature=0, ignore_eos=True, logprobs=5, **options
+    )
+
+
+def as_reply(output):
+    (completion,) = output.outputs
+    assert completion.finish_reason == "length", completion
+    logprobs = [sorted(each.logprob for each in top.values()) for top in completion.logprobs]
+    return Reply(output.num_cached_tokens, list(completion.token_ids), np.array(logprobs))
+
+
+def generate(llm, prompts, salt=None, adapter=None, image=None, **options):
+    """`adapter` is a name, an id and a folder."""
+    from vllm.lora.request import LoRARequest
+
+    extra = {"cache_salt": salt} if salt else {}
+    if image:
+        extra["multi_modal_data"] = {"image": image}
+    outputs = llm.generate(
+        [{"prompt_token_ids": prompt, **extra} for prompt in prompts],
+        sampling(**options),
+        lora_request=adapter and LoRARequest(*adapter[:2], str(adapter[2])),
+        use_tqdm=False,
+    )
+    return [as_reply(output) for output in outputs]
+
+
+def finish_saves(llm):
+    llm.collective_rpc(_drain)
+
+
+def _drain(worker):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    if has_kv_transfer_group():
+        get_kv_transfer_group().unregister_kv_caches()
+        get_kv_transfer_group().restore_kv_caches()
+
+
+def reset(llm, **options):
+    assert llm.reset_prefix_cache(**options)
+
+
+def counters(llm):
+    """The engine's Prometheus counters, each summed over its labels."""
+    totals = {}
+    for metric in llm.get_metrics():
+        totals[metric.name] = totals.get(metric.name, 0) + getattr(metric, "value", 0)
+    return totals

@@ -1,0 +1,135 @@
+"""Tiny seeded models of each kind. Their weights are large enough for every key to matter."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from support.tiny_model import VOCABULARY, tiny_model
+
+IMAGE_TOKEN = 0
+_COMMON = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 4096, "eos_token_id": 1}
+
+
+class Kind(NamedTuple):
+    model_type: str
+    config: dict
+    settings: dict  # For vLLM.
+    small_pool: int  # In blocks: enough for one long request, but not for a batch.
+
+
+KINDS = {
+    "full": Kind("llama", {}, {}, 18),
+    "sliding-window": Kind(
+        "gemma3_text",
+        {
+            "sliding_window": 200,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 32,
+        },
+        {},
+        36,
+    ),
+    # vLLM's CPU kernels for it take only bfloat16 and these head sizes.
+    "recurrent": Kind(
+        "qwen3_next",
+        {
+            "layer_types": ["linear_attention", "full_attention"],
+            "head_dim": 256,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 64,
+        },
+        {"dtype": "bfloat16"},
+        21,
+    ),
+    # vLLM's CPU kernel for it takes only these ranks.
+    "mla": Kind(
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "kv_lora_rank": 512,
+            "q_lora_rank": None,
+            "head_dim": 64,
+            "qk_rope_head_dim": 64,
+            "qk_nope_head_dim": 128,
+            "v_head_dim": 128,
+            "first_k_dense_replace": 2,
+        },
+        {"compilation_config": {"custom_ops": ["-rotary_embedding"]}},  # See test_mla_drift.py.
+        130,
+    ),
+}
+
+
+def save_model(kind, folder, seed=0):
+    model_type, config, *_ = KINDS[kind]
+    tiny_model(model_type, seed, **_COMMON | config).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, seed):
+    """A LoRA adapter for the values of the `full` model."""
+    torch.manual_seed(seed)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{part}.weight": (
+            0.2 * torch.randn(shape)
+        )
+        for layer in range(2)
+        for part, shape in (("A", (8, 128)), ("B", (64, 8)))
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_eagle_head(folder):
+    """A drafter for the `full` model. Its KV depends on the token after each position."""
+    model = tiny_model(seed=1, num_hidden_layers=1, **_COMMON)
+    weights = {
+        name: tensor
+        for name, tensor in model.model.state_dict().items()
+        if name.startswith("layers.") and "input_layernorm" not in name
+    }
+    model.config.architectures = ["LlamaForCausalLM"]
+    model.config.save_pretrained(folder)
+    save_file(weights | {"fc.weight": 0.1 * torch.randn(128, 256)}, folder / "model.safetensors")
+    return folder
+
+
+def save_vision_model(folder):
+    """A LLaVA around the `full` model, in which an image takes 16 tokens."""
+    size = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**size, num_hidden_layers=2, image_size=32, patch_size=8)
+    text = tiny_model(**_COMMON).config
+    text.architectures = ["LlamaForCausalLM"]
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN, image_seq_length=16
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    words = {"<image>" if n == IMAGE_TOKEN else f"w{n}": n for n in range(VOCABULARY)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1")),
+        extra_special_tokens={"image_token": "<image>"},
+    )
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+    transformers.LlavaProcessor(
+        images, tokenizer, 8, "default", num_additional_image_tokens=1
+    ).save_pretrained(folder)
+    return folder
+
+
+def tokens(count, seed):
+    """A longer prompt with the same seed begins with the same tokens."""
+    return np.random.default_rng(seed).integers(2, VOCABULARY, count).tolist()

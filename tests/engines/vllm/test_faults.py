@@ -1,0 +1,174 @@
+"""No fault of the daemon fails a request or changes its output."""
+
+import os
+import signal
+import threading
+import time
+
+from engines.vllm.engine import (
+    TOLERANCE,
+    agree,
+    as_reply,
+    core_of,
+    counters,
+    finish_saves,
+    generate,
+    sampling,
+    scheduler_of,
+)
+from support.daemon import eventually, stop_process
+
+# These run in the engine's process, and step it by hand so that a fault comes at a chosen moment.
+
+
+def add(llm, name, prompt, **options):
+    return llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, sampling(**options))
+
+
+def run_to_the_end(llm):
+    replies = {}
+    while llm.llm_engine.has_unfinished_requests():
+        outputs = llm.llm_engine.step()
+        replies |= {each.request_id: as_reply(each) for each in outputs if each.finished}
+    return replies
+
+
+def begin_load_after(llm, prompt, fault):
+    """One step, with the fault between the scheduler's lookup and the worker's load."""
+    core = core_of(llm)
+    add(llm, "loading", prompt)
+    orders = core.scheduler.schedule()
+    assert orders.kv_connector_metadata.loads
+    fault()
+    core.scheduler.update_from_output(orders, core.model_executor.execute_model(orders))
+
+
+def used_blocks(llm):
+    pool = scheduler_of(llm).kv_cache_manager.block_pool
+    return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+
+def ask_as_the_daemon_dies(llm, prompt, daemon):
+    begin_load_after(llm, prompt, lambda: os.kill(daemon, signal.SIGKILL))
+    return run_to_the_end(llm)["loading"]
+
+
+def abort_a_stalled_load(llm, prompt, daemon):
+    """Returns the blocks in use while the load is stalled, and once it has ended."""
+    try:
+        begin_load_after(llm, prompt, lambda: stop_process(daemon))
+        time.sleep(0.05)  # A load that has not begun would simply be dropped.
+        llm.llm_engine.abort_request(["loading"])
+        for _ in range(3):
+            llm.llm_engine.step()
+        stalled = used_blocks(llm)
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+    eventually(lambda: llm.llm_engine.step() or not scheduler_of(llm).has_requests())
+    llm.llm_engine.step()
+    return stalled, used_blocks(llm)
+
+
+def reuse_blocks_under_a_stalled_save(llm, prompt, others, daemon):
+    """The daemon grants the save its pages late, but within the client's timeout."""
+    options = {"new_tokens": 1, "skip_reading_prefix_cache": True}  # A lookup would wait for it.
+    stop_process(daemon)
+    waker = threading.Timer(0.9, os.kill, (daemon, signal.SIGCONT))
+    add(llm, "saving", prompt, **options)
+    llm.llm_engine.step()
+    waker.start()
+    for number, other in enumerate(others):
+        add(llm, str(number), other, **options)
+    run_to_the_end(llm)
+    waker.join()
+
+
+def wait_for_hits(pair, fresh):
+    def hits():
+        prompt = fresh(pair.first.block_tokens + 9)
+        cold, warm = pair.first.ask(prompt), pair.second.ask(prompt)
+        assert agree(warm, cold)
+        return warm.cached
+
+    eventually(hits, 60)
+
+
+def test_a_failed_load_is_recomputed(pair, fresh):
+    daemon, prompt = pair.host.daemon, fresh(1100)
+    cold = pair.first.ask(prompt)
+    failures = pair.second.call(counters)["vllm:ucmd_failed_loads"]
+    reply = pair.second.call(ask_as_the_daemon_dies, prompt, daemon.process.pid)
+    daemon.process.wait()
+    daemon.start()
+    assert reply.cached == 0
+    assert agree(reply, cold)
+    assert pair.second.call(counters)["vllm:ucmd_failed_loads"] == failures + 1
+    wait_for_hits(pair, fresh)
+
+
+def test_a_request_aborted_during_its_load_keeps_its_blocks_until_the_load_ends(pair, fresh):
+    prompt = fresh(1100)
+    cold = pair.first.ask(prompt)
+    stalled, after = pair.second.call(abort_a_stalled_load, prompt, pair.host.daemon.process.pid)
+    assert stalled > 0
+    assert after == 0  # vLLM asserts, and the call fails, if the end is reported twice.
+    assert agree(pair.second.ask(prompt), cold)
+    eventually(lambda: pair.host.daemon.dram()["held_bytes"] == 0)
+
+
+def test_a_save_ends_before_its_blocks_are_reused(pair, fresh):
+    size, daemon = pair.first.block_tokens, pair.host.daemon.process.pid
+
+    def saved_in_time():
+        prompt, others = fresh(size + 9), [fresh(size - 1) for _ in range(8)]
+        pair.second.call(reuse_blocks_under_a_stalled_save, prompt, others, daemon)
+        pair.second.call(finish_saves)
+        warm = pair.first.ask(prompt)
+        assert agree(warm, pair.first.ask_cold(prompt))
+        return warm.cached
+
+    eventually(saved_in_time, 60)
+
+
+def test_preempted_requests_save_and_load_the_right_blocks(pair, fresh):
+    prompts = [fresh(510) for _ in range(6)]  # Each needs a further block for its third token.
+    before = pair.second.call(counters)["vllm:num_preemptions"]
+    replies = pair.second.call(generate, prompts, new_tokens=5)
+    pair.second.call(finish_saves)
+    assert pair.second.call(counters)["vllm:num_preemptions"] > before
+    cold = pair.first.call(generate, prompts, salt="cold", new_tokens=5)
+    warm = pair.first.call(generate, prompts, new_tokens=5)
+    assert all(reply.cached for reply in warm)
+    assert all(map(agree, warm, cold))
+    # A preempted request prefills what a cold one decodes, which bfloat16 rounds otherwise.
+    tolerance = 0.04 if pair.kind == "recurrent" else TOLERANCE
+    assert all(agree(*both, tolerance) for both in zip(replies, cold, strict=True))
+
+
+def test_killing_stopping_and_restarting_the_daemon_under_load_changes_nothing(pair, fresh):
+    daemon, size = pair.host.daemon, pair.first.block_tokens
+    prefixes = [fresh(3 * size) for _ in range(4)]
+    prompts = [prefix + fresh(size + 9) for _ in range(2) for prefix in prefixes]
+    cold = pair.first.call(generate, prompts)
+
+    def disturb():
+        for number in (signal.SIGKILL, signal.SIGTERM):
+            time.sleep(0.5)
+            with daemon.stopped():
+                time.sleep(1.5)  # Longer than a client waits.
+            time.sleep(0.5)
+            daemon.end(number)
+            daemon.start()
+
+    faults = threading.Thread(target=disturb)
+    faults.start()
+    try:
+        for _ in range(200):
+            assert all(map(agree, pair.second.call(generate, prompts), cold))
+            if not faults.is_alive():
+                break
+    finally:
+        faults.join()
+    assert "slow to answer" in pair.second.log()
+    assert "lost the ucmd daemon" in pair.second.log()
+    wait_for_hits(pair, fresh)

@@ -1,0 +1,82 @@
+"""What the connector refuses or warns of at start-up, given vLLM's real configuration."""
+
+import pytest
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+
+from engines.vllm.engine import EngineError, connector
+from engines.vllm.models import KINDS, save_model
+from ucmd.engine_shims.versions import UnsupportedEngine
+from ucmd.engine_shims.vllm.contract import check_vllm
+from ucmd.engine_shims.vllm.settings import check_settings
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model("mla", tmp_path_factory.mktemp("model"))
+
+
+def configure(model, transfer=None, **settings):
+    transfer = vllm.config.KVTransferConfig(**transfer or connector())
+    settings = KINDS["mla"].settings | settings
+    arguments = EngineArgs(
+        model=str(model), skip_tokenizer_init=True, kv_transfer_config=transfer, **settings
+    )
+    return arguments.create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+            "decode context parallelism; drop --decode-context-parallel-size",
+        ),
+        (
+            {"prefill_context_parallel_size": 2},
+            "prefill context parallelism; drop --prefill-context-parallel-size",
+        ),
+        ({"attention_config": {"use_non_causal": True}}, "non-causal attention"),
+        ({"compilation_config": {}, "enforce_eager": True}, "MLA with vLLM's rotary kernel"),
+        ({"transfer": connector(tasks="chat")}, "no option 'tasks'; it has task, "),
+        ({"transfer": connector(fixed_weights="yes")}, "must be true or false, not 'yes'"),
+    ],
+)
+def test_a_setting_is_refused_by_name(model, settings, message):
+    config = configure(model, **settings)
+    with pytest.raises(UnsupportedEngine, match=message):
+        KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, None)
+
+
+def test_the_defaults_pass(model, caplog):
+    check_vllm()
+    check_settings(configure(model))
+    assert not [record for record in caplog.records if "ucmd" in record.name]
+
+
+def test_an_engine_does_not_start_with_a_refused_setting(host):
+    model = save_model("recurrent", host.directory / "model")
+    several = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    several["kv_connector_extra_config"] = {"connectors": [connector()]}
+    settings = KINDS["recurrent"].settings
+    engines = {
+        "--enable-prefix-caching": host.launch(model, enable_prefix_caching=False, **settings),
+        "not support MultiConnector": host.launch(model, kv_transfer_config=several, **settings),
+    }
+    for message, engine in engines.items():
+        with pytest.raises(EngineError, match=message):
+            engine.wait_until_started()
+
+
+def test_an_untested_version_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    check_vllm()
+    assert caplog.messages == ["ucmd is tested with vLLM 0.35.0, not with this 0.36.0"]
+
+
+def test_a_version_with_another_contract_is_refused(monkeypatch):
+    monkeypatch.delattr(KVConnectorBase_V1, "handle_preemptions")
+    with pytest.raises(UnsupportedEngine, match=r"handle_preemptions; install vLLM 0\.35\.0"):
+        check_vllm()
