@@ -70,7 +70,6 @@ void divide_request(const Stretch& stretch, Runs& runs, std::span<Segment> segme
     request.task = earlier.task;  // Until its store tells.
     if (earlier.forks < (deepest.continued ? kForksWhenCommon : kForksWhenShared)) {
       request.turn = increment(earlier.turn);
-      request.earlier_new_blocks = earlier.new_blocks;
       note_gap(request, earlier, runs.age(deepest.run));
       if (deepest.continued) request.kind = Kind::kNextTurn;
     }

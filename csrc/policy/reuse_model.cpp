@@ -8,112 +8,166 @@
 namespace ucmd {
 namespace {
 
-constexpr int kRowBits = 12;
-constexpr size_t kHorizonBins = 16;
-// Untrained, every bin has the same chance. Bins widen, so the policy starts out as LRU.
-constexpr float kPriorLogit = -3.5;
+// A feature has a row of weights. Most rows are a level and a curve over age, with a knot at every
+// fourth bin. A *paced* row is a curve around an earlier gap, so what it learns holds at any pace.
+// A *fine* feature has a weight for each bin, in three rows, and so can learn a sharp period.
+constexpr int kRowBits = 13;
+constexpr size_t kRowWeights = 16;
+constexpr size_t kWeights = (kRowWeights << kRowBits) + kAgeBins;
+constexpr size_t kBinsPerKnot = 4;
+constexpr size_t kLevel = kRowWeights - 1;
+constexpr float kBinsPerPacedKnot = 2;
 
-// AdaGrad's rates. The features that every run of a task has can afford a fast one for each bin.
-constexpr size_t kBaseFeatures = 2;
-constexpr float kBaseBinRate = 0.05;
-constexpr float kBinRate = 0.015;
-constexpr float kBroadRate = 0.025;
-constexpr float kPacedRate = 0.15;
+// AdaGrad's rates.
+constexpr float kLevelRate = 0.018;
+constexpr float kCurveRate = 0.03;
+constexpr float kFineRate = 0.05;
+constexpr std::array<float, 2> kPacedRates{0.15, 0.08};  // For the usual gap, and the last.
 // With this bound a rate never decays to nothing, so the model follows a change of traffic.
 constexpr float kMaxSquaredGradients = 1000;
 
+constexpr size_t kHorizonBins = 16;
+
+float width(size_t bin) { return kBinStarts[bin + 1] - kBinStarts[bin]; }
 float sigmoid(float logit) { return 1 / (1 + std::exp(-std::clamp(logit, -30.0f, 30.0f))); }
+
+// Untrained, the chance for each request falls with age, so the policy starts out as LRU.
+const auto kPriorLogits = [] {
+  std::array<float, kAgeBins> logits;
+  for (size_t bin = 0; bin < kAgeBins; ++bin) {
+    logits[bin] = std::log(0.12f * width(bin) / (kBinStarts[bin] + width(bin) / 2 + 100));
+  }
+  return logits;
+}();
+
+// A place on a curve: this far from a knot to the next.
+struct Point {
+  size_t knot;
+  float along;
+
+  float on(const float* curve) const {
+    return curve[knot] + along * (curve[knot + 1] - curve[knot]);
+  }
+};
+
+Point point_of(size_t bin) {
+  return {bin / kBinsPerKnot, static_cast<float>(bin % kBinsPerKnot) / kBinsPerKnot};
+}
+
+Point paced_point_of(size_t bin, uint8_t gap) {
+  const float distance = (bin + 0.5f - (gap - 0.5f) / 4) / kBinsPerPacedKnot;
+  const float place = std::clamp(distance + kRowWeights / 2, 0.0f, kRowWeights - 1.01f);
+  const auto knot = static_cast<uint32_t>(place);
+  return {knot, place - knot};
+}
 
 }  // namespace
 
+// Where each feature's row begins among the weights.
 struct ReuseModel::Features {
-  std::array<uint16_t, 15> rows;
-  size_t count = 0;
-  // This row is read by the distance from the usual gap, so what it learns holds at any pace.
-  uint16_t paced_row = 0;
-  int usual_bin = -1;
-
-  bool paced() const { return usual_bin >= 0; }
-  size_t paced_column(int bin) const { return std::clamp(bin - usual_bin, -12, 12) + 12; }
+  std::array<uint32_t, 16> curves;
+  size_t curve_count = 0;
+  std::array<uint32_t, 2> fine;
+  std::array<uint32_t, 2> paced;
+  std::array<uint8_t, 2> gaps;
+  size_t paced_count = 0;
 };
 
-ReuseModel::ReuseModel() : weights_(1 << kRowBits), squared_gradients_(1 << kRowBits) {}
+ReuseModel::ReuseModel() : weights_(kWeights), squared_gradients_(kWeights) {}
 
 ReuseModel::Features ReuseModel::features_of(const Traits& traits) {
   Features features;
-  auto row = [](uint64_t name, uint64_t context, uint64_t value) {
+  auto row = [](uint64_t name, uint64_t context, uint64_t value) -> uint32_t {
     const uint64_t mixed = (name << 48 | context << 16 | value) * 0x9e3779b97f4a7c15;
-    return (mixed ^ mixed >> 32) * 0xd1b54a32d192ed03 >> (64 - kRowBits);
+    return kRowWeights * ((mixed ^ mixed >> 32) * 0xd1b54a32d192ed03 >> (64 - kRowBits));
   };
   auto add = [&](char name, uint64_t context, uint64_t value) {
-    features.rows[features.count++] = row(name, context, value);
+    features.curves[features.curve_count++] = row(name, context, value);
   };
   const uint64_t task = traits.task << 1 | traits.windowed;
+  const auto kind = static_cast<uint8_t>(traits.kind);
   // A conversation's old and new blocks come back together, so they learn together.
   const Kind family = traits.kind == Kind::kNextTurn ? Kind::kHistory : traits.kind;
   const uint64_t context = task << 3 | static_cast<uint8_t>(family);
   const int turn = std::bit_width(traits.kind == Kind::kShared ? traits.visits : traits.turn);
+  features.fine = {row('T', task, 0), row('K', task, kind)};
+  add('a', traits.windowed, kind);  // What a new label starts from.
   add('t', task, 0);
-  add('k', task, static_cast<uint8_t>(traits.kind));
+  add('k', task, kind);
+  add('m', task, traits.new_blocks / 2);
+  add('q', task, turn);
   add('c', context, 0);
   add('r', context, turn);
   add('n', context, traits.new_blocks / 2);
   add('l', context, traits.length / 2);
   add('N', context, traits.new_blocks);
   add('L', context, traits.length);
-  add('e', context, traits.earlier_new_blocks / 2 << 8 | traits.new_blocks / 2);
-  add('s', context, traits.length / 4 << 8 | traits.new_blocks / 4);
   add('u', context, divide_up(traits.usual_gap, 8));
   add('g', context, divide_up(traits.last_gap, 8));
   add('f', context, std::bit_width(traits.forks));
   if (traits.passed_over) add('o', context, 0);
   if (traits.decoded > 0) add('d', context, traits.decoded);
   if (traits.usual_gap > 0) {
-    features.paced_row = row('p', context, std::min(turn, 4));
-    features.usual_bin = (traits.usual_gap - 1) / 4;
+    features.paced = {row('U', context, std::min(turn, 4)), row('G', context, std::min(turn, 4))};
+    features.gaps = {traits.usual_gap, traits.last_gap};
+    features.paced_count = 2;
   }
   return features;
 }
 
+// `curve` is the sum of the features' rows of level and curve.
+float ReuseModel::chance(const Features& features, const float* curve, size_t bin) const {
+  float logit = kPriorLogits[bin] + curve[kLevel] + point_of(bin).on(curve);
+  for (const uint32_t row : features.fine) logit += weights_[row + bin];
+  for (size_t i = 0; i < features.paced_count; ++i) {
+    logit += paced_point_of(bin, features.gaps[i]).on(&weights_[features.paced[i]]);
+  }
+  return sigmoid(logit);
+}
+
+auto ReuseModel::sum_of_curves(const Features& features) const {
+  std::array<float, kRowWeights> sum{};
+  for (size_t i = 0; i < features.curve_count; ++i) {
+    const float* row = &weights_[features.curves[i]];
+    for (size_t column = 0; column < kRowWeights; ++column) sum[column] += row[column];
+  }
+  return sum;
+}
+
 void ReuseModel::train(const Traits& traits, size_t bin, float reused_share, float weight) {
   const Features features = features_of(traits);
-  const size_t coarse = kCoarse + bin / 4;
-  float logit = kPriorLogit;
-  for (size_t i = 0; i < features.count; ++i) {
-    const Row& row = weights_[features.rows[i]];
-    logit += row[bin] + row[coarse] + row[kOverall];
-  }
-  if (features.paced()) logit += weights_[features.paced_row][features.paced_column(bin)];
-
-  const float gradient = weight * (sigmoid(logit) - reused_share);
-  auto step = [&](size_t row, size_t column, float rate) {
-    float& squares = squared_gradients_[row][column];
+  const float error =
+      weight * (chance(features, sum_of_curves(features).data(), bin) - reused_share);
+  auto step = [&](size_t at, float gradient, float rate) {
+    float& squares = squared_gradients_[at];
     squares = std::min(squares + gradient * gradient, kMaxSquaredGradients);
-    weights_[row][column] -= rate * gradient / std::sqrt(1 + squares);
+    weights_[at] -= rate * gradient / std::sqrt(1 + squares);
   };
-  for (size_t i = 0; i < features.count; ++i) {
-    step(features.rows[i], bin, i < kBaseFeatures ? kBaseBinRate : kBinRate);
-    step(features.rows[i], coarse, kBroadRate);
-    step(features.rows[i], kOverall, kBroadRate);
+  auto bend = [&](size_t row, Point point, float rate) {
+    step(row + point.knot, error * (1 - point.along), rate);
+    if (point.along > 0) step(row + point.knot + 1, error * point.along, rate);
+  };
+  for (size_t i = 0; i < features.curve_count; ++i) {
+    step(features.curves[i] + kLevel, error, kLevelRate);
+    bend(features.curves[i], point_of(bin), kCurveRate);
   }
-  if (features.paced()) step(features.paced_row, features.paced_column(bin), kPacedRate);
+  for (const uint32_t row : features.fine) step(row + bin, error, kFineRate);
+  for (size_t i = 0; i < features.paced_count; ++i) {
+    bend(features.paced[i], paced_point_of(bin, features.gaps[i]), kPacedRates[i]);
+  }
 }
 
 float ReuseModel::hit_rate(const Traits& traits, size_t first_bin) const {
   const Features features = features_of(traits);
-  Row sums{};
-  for (size_t i = 0; i < features.count; ++i) {
-    const Row& row = weights_[features.rows[i]];
-    for (size_t column = 0; column < row.size(); ++column) sums[column] += row[column];
-  }
+  const auto curve = sum_of_curves(features);
   float waiting = 1, hits = 0, stay = 0, best = 0;
   for (size_t bin = first_bin; bin < std::min(first_bin + kHorizonBins, kAgeBins); ++bin) {
-    float logit = kPriorLogit + sums[bin] + sums[kCoarse + bin / 4] + sums[kOverall];
-    if (features.paced()) logit += weights_[features.paced_row][features.paced_column(bin)];
-    const float chance = sigmoid(logit);
-    hits += waiting * chance;
-    stay += waiting * (1 - chance / 2) * (kBinStarts[bin + 1] - kBinStarts[bin]);
-    waiting *= 1 - chance;
+    // The result stands for the whole of the first bin, of which half is left on average.
+    const float left = bin == first_bin ? 0.5f : 1.0f;
+    const float reused = left * chance(features, curve.data(), bin);
+    hits += waiting * reused;
+    stay += waiting * (1 - reused / 2) * left * width(bin);
+    waiting *= 1 - reused;
     best = std::max(best, hits / stay);
     if (hits + waiting <= best * stay) break;  // No longer stay can do better.
   }

@@ -37,7 +37,6 @@ struct Traits {
   uint8_t usual_gap = 0;  // The smoothed age at reuse, in quarters of a bin, from 1. 0 if none.
   uint8_t last_gap = 0;
   uint8_t new_blocks = 0;
-  uint8_t earlier_new_blocks = 0;  // In the turn before.
   uint8_t length = 0;
   uint8_t decoded = 0;
   bool windowed : 1 = false;
@@ -56,16 +55,14 @@ class ReuseModel {
   float hit_rate(const Traits& traits, size_t bin) const;
 
  private:
-  // A feature's weights: one for each bin, one for each four bins, and one for all.
-  static constexpr size_t kCoarse = kAgeBins;
-  static constexpr size_t kOverall = kCoarse + kAgeBins / 4;
-  struct alignas(64) Row : std::array<float, 64> {};
   struct Features;
 
   static Features features_of(const Traits& traits);
+  auto sum_of_curves(const Features& features) const;
+  float chance(const Features& features, const float* curve, size_t bin) const;
 
-  std::vector<Row> weights_;
-  std::vector<Row> squared_gradients_;
+  std::vector<float> weights_;
+  std::vector<float> squared_gradients_;
 };
 
 }  // namespace ucmd

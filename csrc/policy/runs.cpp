@@ -4,6 +4,13 @@
 #include <cmath>
 
 namespace ucmd {
+namespace {
+
+// A tier that is refilled at a restart has all its runs of one age. They move on over many requests
+// rather than stall one.
+constexpr size_t kMaxLeaversPerBin = 4 * Runs::kMaxSiblings;
+
+}  // namespace
 
 Runs::Runs(uint64_t history_bytes) : max_absent_count_(history_bytes / kBytesPerRun) {}
 
@@ -19,7 +26,10 @@ void Runs::tick() {
   ++clock_;
   for (size_t bin = 0; bin + 1 < kAgeBins; ++bin) {
     const List& runs = bins_[bin];
-    while (runs.first != kNone && age(runs.first) >= kBinStarts[bin + 1]) leave_bin(runs.first);
+    for (size_t left = 0; left < kMaxLeaversPerBin; ++left) {
+      if (runs.first == kNone || age(runs.first) < kBinStarts[bin + 1]) break;
+      leave_bin(runs.first);
+    }
   }
 }
 
@@ -40,7 +50,7 @@ void Runs::train(const Run& run, float elapsed_share) {
   const float exposed = run.reused + run.waiting * elapsed_share;
   if (exposed <= 0) return;
   // A long run is worth more than a short one, but it is still only one observation.
-  const float weight = exposed / run.blocks * std::pow(run.blocks / 16.0f, 0.4f);
+  const float weight = exposed / run.blocks * std::pow(run.blocks / 16.0f, 0.2f);
   model_.train(run.traits, run.bin, run.reused / exposed, weight);
 }
 
