@@ -1,15 +1,20 @@
 """Drives that are damaged, full, missing, failing or hung."""
 
+import fcntl
 import os
 import random
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support.daemon import eventually
 from support.engine import prompt
 from support.host import after, as_root, refusal
+from ucmd.ipc import control
 
 BLOCK = 64 << 10
 KEYS = prompt(1, 20)
@@ -201,3 +206,89 @@ def test_with_a_hung_drive_lookups_dram_and_ucmctl_go_on(
     eventually(lambda: engine.load(KEYS) == 20)
     assert engine.load(prompt(12, 40)) == 40
     assert not engine.client.faults
+
+
+@pytest.fixture
+def hang(drive, cleanups):
+    def hang():
+        (drive / "hang").touch()
+        cleanups.callback((drive / "hang").unlink)
+
+    return hang
+
+
+def test_when_one_drive_hangs_the_other_takes_all_writes(
+    start_daemon, start_engine, faulty_disk, drive, spare, hang
+):
+    flags = "--ssd", f"{drive}:64M", "--ssd", f"{spare}:64M"
+    daemon = start_daemon(*flags, dram="8M", env=faulty_disk)
+    engine = start_engine(daemon.socket, blocks=200, timeout=0.5)
+    hang()
+    engine.store(prompt(1, 200))
+    eventually(lambda: daemon.ssd()["drives"][0]["state"] == "stalled")
+    engine = start_engine(daemon.socket, blocks=200)
+    assert engine.store(prompt(2, 200)) == engine.load(prompt(2, 200)) == 200
+    assert engine.store(prompt(3, 20)) == 20
+    daemon.end()
+    assert f"stopping without a full flush: {drive} does not answer" in daemon.log()
+    daemon = start_daemon("--ssd", f"{spare}:64M")
+    assert start_engine(daemon.socket).load(prompt(3, 20)) == 20
+
+
+def test_a_block_on_a_hung_drive_can_be_stored_again_on_another(
+    start_daemon, start_engine, faulty_disk, drive, spare, hang
+):
+    daemon = start_daemon("--ssd", f"{drive}:64M", dram="8M")
+    engine, keys = start_engine(daemon.socket, blocks=300), prompt(1, 300)
+    assert engine.store(keys) == 300
+    daemon.end()
+    flags = "--ssd", f"{drive}:64M", "--ssd", f"{spare}:64M"
+    daemon = start_daemon(*flags, dram="8M", env=faulty_disk)
+    engine = start_engine(daemon.socket, blocks=300)
+    hang()
+    for first in range(20):  # More reads than a drive is given at once.
+        engine.peek(keys[first : first + 1])
+    assert engine.load(keys[20:]) == 0
+    eventually(lambda: daemon.ssd()["drives"][0]["state"] == "stalled")
+    assert engine.store(keys) == engine.load(keys) == 300
+
+
+def test_what_is_flushed_after_the_index_was_replaced_comes_back(
+    stopped_daemon, start_engine, drive
+):
+    index = drive / "ucmd.index"
+    daemon = stopped_daemon.start()
+    engine = start_engine(daemon.socket)
+    os.truncate(index, 8192)
+    engine.store(prompt(2, 1))
+    eventually(lambda: "starting a new one" in daemon.log())
+    daemon.end()
+    assert start_engine(daemon.start().socket).load(prompt(2, 1)) == 1
+
+
+def test_a_purge_names_a_drive_that_opened_too_late_for_it(
+    start_daemon, start_engine, drive, spare
+):
+    late = start_daemon("--ssd", f"{drive}:16M")
+    start_engine(late.socket).store(KEYS)
+    late.end()
+    daemon = start_daemon("--ssd", f"{spare}:16M")
+    start_engine(daemon.socket).store(prompt(2, 20))
+    daemon.flush()
+    daemon.end(signal.SIGUSR1)
+    with (drive / "ucmd.index").open() as index, ThreadPoolExecutor(1) as thread:
+        fcntl.flock(index, fcntl.LOCK_EX)
+        flags = "--ssd", f"{drive}:16M", "--ssd", f"{spare}:16M"
+        daemon = start_daemon(*flags, socket=daemon.socket)
+        eventually(lambda: daemon.ssd()["blocks"] == 20)
+        children = psutil.Process(daemon.process.pid).children()
+        (saver,) = (child for child in children if f"{spare}/ucmd.index" in child.cmdline())
+        saver.suspend()
+        try:
+            purge = thread.submit(control.ask, daemon.socket, "purge", 60)
+            eventually(lambda: daemon.dram()["blocks"] == 0)
+            fcntl.flock(index, fcntl.LOCK_UN)
+            eventually(lambda: daemon.ssd()["drives"][0]["state"] == "serving")
+        finally:
+            saver.resume()
+    assert purge.result()["missed"] == [str(drive)]

@@ -39,7 +39,7 @@ void Catalog::publish(BlockId block, EntryId id) {
   const Entry& entry = tier_.entries()[id];
   namespaces_.entry_added(entry.key, &Namespace::lower);
   Book& book = books_[entry.volume];
-  if (book.spaces.insert(entry.key.space).second) {
+  if (book.named.insert(entry.key.space).second) {
     const auto spec = namespaces_.of(entry.key).spec.pack();
     std::string& value = book.changes.emplace_back(key_of(entry.key.space), "").second;
     append(value, bytes_of(hash_of_key(spec)));
@@ -50,6 +50,13 @@ void Catalog::publish(BlockId block, EntryId id) {
   append(value, bytes_of(entry.key));
   append(value, bytes_of(volumes_.checksum(id)));
   tier_.entries().for_each_extent(id, [&](Extent extent) { append(value, bytes_of(extent)); });
+}
+
+// Each batch names its namespaces again, since a damaged index is replaced by an empty one.
+std::vector<Row> Catalog::take_changes(size_t volume) {
+  Book& book = books_.at(volume);
+  book.named.clear();
+  return std::exchange(book.changes, {});
 }
 
 void Catalog::restore(size_t volume, std::span<const Row> rows) {
@@ -91,7 +98,7 @@ void Catalog::restore_entry(size_t volume, const Row& row) {
     volumes_.checksum(entry) = checksum;
     tier_.publish(block, entry);
     namespaces_.entry_added(key, &Namespace::lower);
-    books_[volume].spaces.insert(key.space);
+    books_[volume].restored.insert(key.space);
   }
   tier_.unclaim(block);
   if (entry == kNone) throw ProtocolError("a row repeats a key, or lies outside its volume");
@@ -99,17 +106,12 @@ void Catalog::restore_entry(size_t volume, const Row& row) {
 
 void Catalog::end_restore(size_t volume) {
   Book& book = books_.at(volume);
-  decltype(book.spaces) listed;
+  const auto restored = std::exchange(book.restored, {});
   for (Namespace* space : std::exchange(book.restoring, {})) {
     const Hash& digest = space->spec.digest;
-    if (book.spaces.contains(digest)) {
-      listed.insert(digest);
-    } else {
-      book.changes.emplace_back(key_of(digest), "");
-    }
+    if (!restored.contains(digest)) book.changes.emplace_back(key_of(digest), "");
     namespaces_.close(*space);
   }
-  book.spaces = std::move(listed);
 }
 
 }  // namespace ucmd

@@ -19,9 +19,7 @@ class Catalog {
   // Publishes an entry whose bytes have been written.
   void publish(BlockId block, EntryId entry);
   // The changes to a volume's rows since the last call, in order.
-  std::vector<Row> take_changes(size_t volume) {
-    return std::exchange(books_.at(volume).changes, {});
-  }
+  std::vector<Row> take_changes(size_t volume);
 
   // Takes a volume's rows, in the order of their keys. Those that make no sense are deleted.
   void restore(size_t volume, std::span<const Row> rows);
@@ -30,8 +28,9 @@ class Catalog {
  private:
   struct Book {
     std::vector<Row> changes;
-    std::unordered_set<Hash, HashHasher> spaces;  // Those that have an entry and a row.
-    std::vector<Namespace*> restoring;            // Kept open until their entries have come.
+    std::unordered_set<Hash, HashHasher> named;     // The namespaces with a row among the changes.
+    std::unordered_set<Hash, HashHasher> restored;  // Those of which an entry has come back.
+    std::vector<Namespace*> restoring;              // Kept open until their entries have come.
   };
 
   void restore_namespace(Book& book, const Row& row);

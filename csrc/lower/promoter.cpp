@@ -20,7 +20,10 @@ Promoter::Promoter(Tier& dram, Volumes& volumes, Namespaces& namespaces, Duratio
 
 void Promoter::want(BlockId block, Urgency urgency, Time now) {
   if (block >= marks_.size()) marks_.resize(lower_.index().id_limit());
-  if (marks_[block] & (1 << urgency | kBeingRead)) return;
+  if (marks_[block] & 1 << urgency) return;
+  bool being_read = false;
+  lower_.for_each_entry(block, [&](EntryId entry) { being_read |= lower_.entries()[entry].lent; });
+  if (being_read) return;
   marks_[block] |= 1 << urgency;
   lower_.claim(block);
   wishes_[volumes_.volume_of(block)][urgency].push_back({block, now + lifetime_});
@@ -51,7 +54,10 @@ Time Promoter::advance(Time now) {
   for (size_t volume = 0; volume < wishes_.size(); ++volume) {
     const auto& [demands, prefetches] = wishes_[volume];
     const size_t before = demands.size() + prefetches.size();
-    if (before == 0 || !volumes_.can_launch(volume, kReading)) continue;
+    // A hung volume's wishes are dropped, so that its blocks can be read from another.
+    if (before == 0 || (volumes_.readable(volume) && !volumes_.can_launch(volume, kReading))) {
+      continue;
+    }
     Flight flight{kReading, static_cast<uint8_t>(volume)};
     fill(flight, kDemand, now);
     fill(flight, kPrefetch, now);
@@ -68,8 +74,8 @@ void Promoter::fill(Flight& flight, Urgency urgency, Time now) {
   for (size_t step = 0; step < kWishesPerStep && !wishes.empty() && now >= retry_at_; ++step) {
     const auto [block, deadline] = wishes.front();
     if (marks_[block] & 1 << urgency && now < deadline) {
-      const bool over_share =
-          unloaded_bytes_ + flight.bytes >= dram_.capacity_bytes() / kPrefetchShare;
+      const uint64_t bytes = unloaded_bytes_ - volumes_.overdue_bytes(kReading) + flight.bytes;
+      const bool over_share = bytes >= dram_.capacity_bytes() / kPrefetchShare;
       if (flight.full() || (urgency == kPrefetch && over_share)) return;
       if (!add_block(flight, block)) {
         retry_at_ = now + 1ms;
@@ -104,7 +110,7 @@ bool Promoter::add_block(Flight& flight, BlockId block) {
     const EntryId copy = dram_.create(key);
     if (copy == kNone) return;
     volumes_.add(flight, {target, block, copy, entry});
-    marks_[block] = kBeingRead;
+    marks_[block] = 0;
   });
   dram_.unclaim(target);
   return placed;
@@ -116,7 +122,6 @@ void Promoter::land(const Flight& flight, const Checksums& checksums, Time now) 
   for (size_t i = 0; i < flight.moves.size(); ++i) {
     const Move& move = flight.moves[i];
     const Entry& source = lower_.entries()[move.lower_entry];
-    marks_[move.lower_block] = 0;
     const bool wanted = source.published() && !namespaces_.purging.contains(source.key.space);
     if (checksums[i]) stats.read_bytes += lower_.padded(source.key.bytes);
     if (wanted && checksums[i] != volumes_.checksum(move.lower_entry)) {

@@ -29,7 +29,6 @@ class Promoter {
 
  private:
   enum Urgency : uint8_t { kDemand, kPrefetch };
-  static constexpr uint8_t kBeingRead = 4;  // Beside a bit for each urgency.
 
   struct Wish {
     BlockId block;  // Claimed.
@@ -53,7 +52,7 @@ class Promoter {
   Namespaces& namespaces_;
   Duration lifetime_;
   std::vector<std::array<std::deque<Wish>, 2>> wishes_;  // By volume and urgency.
-  std::vector<uint8_t> marks_;                           // By block of the lower tier.
+  std::vector<uint8_t> marks_;                           // By lower block: a bit per urgency.
   FreshBlocks fresh_;
   uint64_t unloaded_bytes_ = 0;  // Being read, or fresh.
   Time next_expiry_ = Time::max();

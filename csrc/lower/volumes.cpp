@@ -36,7 +36,7 @@ uint64_t& Volumes::checksum(EntryId entry) {
 
 bool Volumes::writable(size_t volume) const {
   const VolumeStats& stats = volumes_[volume].stats;
-  return stats.write_allowance > 0 && !stats.failed && !stats.stalled[kWriting];
+  return stats.write_allowance > 0 && readable(volume) && !stats.stalled[kWriting];
 }
 
 bool Volumes::can_launch(size_t volume, Direction direction) const {
@@ -81,7 +81,10 @@ Flight Volumes::land(uint64_t job) {
   flights_.erase(job);
   Volume& volume = volumes_[flight.volume];
   --volume.flights[flight.direction];
-  if (volume.stats.stalled[flight.direction]) next_watch_ = Time::min();
+  if (flight.overdue) {
+    overdue_bytes_[flight.direction] -= flight.bytes;
+    next_watch_ = Time::min();
+  }
   return flight;
 }
 
@@ -94,12 +97,13 @@ Time Volumes::watch(Time now) {
   if (now < next_watch_) return next_watch_;
   next_watch_ = Time::max();
   for (Volume& volume : volumes_) volume.stats.stalled = {};
-  for (const auto& [job, flight] : flights_) {
+  for (auto& [job, flight] : flights_) {
     if (now < flight.started + kStall) {
       next_watch_ = flight.started + kStall;
       break;
     }
     volumes_[flight.volume].stats.stalled[flight.direction] = true;
+    if (!std::exchange(flight.overdue, true)) overdue_bytes_[flight.direction] += flight.bytes;
   }
   unreadable_ = 0;
   for (size_t volume = 0; volume < size(); ++volume) {

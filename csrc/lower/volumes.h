@@ -26,6 +26,7 @@ struct Flight {
   uint64_t bytes = 0;   // Of DRAM's pages.
   uint64_t ticket = 0;  // For whoever launched it.
   Time started{};
+  bool overdue = false;  // Nothing should wait for it any longer.
 
   bool full() const;
 };
@@ -58,8 +59,9 @@ class Volumes {
   // Whether the block has this many shards, on a volume that answers.
   bool has(BlockId block, uint32_t shards) const {
     if (block == kNone || tier_.index()[block].shards != shards) return false;
-    return unreadable_ == 0 || !(unreadable_ >> volume_of(block) & 1);
+    return unreadable_ == 0 || readable(volume_of(block));
   }
+  bool readable(size_t volume) const { return !(unreadable_ >> volume & 1); }
   bool writable(size_t volume) const;
   bool writing(size_t volume) const { return volumes_[volume].flights[kWriting] > 0; }
   bool can_launch(size_t volume, Direction direction) const;
@@ -70,6 +72,7 @@ class Volumes {
   Flight land(uint64_t job);
   void end(const Move& move);
   const std::map<uint64_t, Flight>& flights() const { return flights_; }
+  uint64_t overdue_bytes(Direction direction) const { return overdue_bytes_[direction]; }
 
   void fail(size_t volume);
   // Notes which volumes have stalled. Returns when to look again.
@@ -87,6 +90,7 @@ class Volumes {
   std::vector<Volume> volumes_;
   HugeVector<uint64_t> checksums_;      // By entry.
   std::map<uint64_t, Flight> flights_;  // Oldest first.
+  std::array<uint64_t, 2> overdue_bytes_{};
   uint64_t next_job_ = 0;
   uint64_t unreadable_ = 0;  // A bit for each volume.
   Time next_watch_ = Time::max();

@@ -18,7 +18,7 @@ bool WriteBehind::writable() const {
 Backlog WriteBehind::backlog() const {
   uint64_t settled = popped_;
   for (const auto& [job, flight] : volumes_.flights()) {
-    if (flight.direction == kWriting) settled = std::min(settled, flight.ticket);
+    if (flight.direction == kWriting && !flight.overdue) settled = std::min(settled, flight.ticket);
   }
   const uint64_t sweeps_due = sweeps_done_ + (sweep_at_ != kNone) + sweep_wanted_;
   return {sweeps_due, sweeps_done_, popped_ + queue_.size(), settled, bytes_, writable()};
@@ -29,8 +29,7 @@ bool WriteBehind::needs_writing(BlockId id) const {
   if (!block.resident() || (id < queued_.size() && queued_[id])) return false;
   const EntryKey& key = dram_.entries()[block.first_entry].key;
   if (block.shards != namespaces_.of(key).shards_needed[key.group]) return false;
-  const BlockId copy = lower_.index().find(block.group, block.hash);
-  return copy == kNone || lower_.index()[copy].shards != block.shards;
+  return !volumes_.has(lower_.index().find(block.group, block.hash), block.shards);
 }
 
 void WriteBehind::offer(BlockId block) {
@@ -86,8 +85,8 @@ Time WriteBehind::advance(Time now) {
 bool WriteBehind::sweep_step() {
   if (sweep_at_ == kNone && std::exchange(sweep_wanted_, false)) sweep_at_ = 0;
   size_t step = 0;
-  for (; sweep_at_ != kNone && step < kBlocksPerStep && bytes_ <= dram_.capacity_bytes() / 4;
-       ++step) {
+  const uint64_t most_bytes = dram_.capacity_bytes() / 4;
+  for (; sweep_at_ != kNone && step < kBlocksPerStep && moving_bytes() <= most_bytes; ++step) {
     if (sweep_at_ < dram_.index().id_limit()) {
       offer(sweep_at_++);
     } else {
@@ -155,8 +154,9 @@ bool WriteBehind::launch(Time now) {
 
 bool WriteBehind::add_block(Flight& flight, const Waiting& waiting) {
   const Block& block = dram_.index()[waiting.dram_block];
-  if (lower_.index()[waiting.lower_block].shards >= block.shards) return false;
-  lower_.evict(waiting.lower_block);  // Some of its shards may be on another volume.
+  const uint32_t shards = std::max(lower_.index()[waiting.lower_block].shards, block.shards);
+  if (!block.resident() || volumes_.has(waiting.lower_block, shards)) return false;
+  lower_.evict(waiting.lower_block);  // It may have some shards, or be on a volume that hangs.
   const size_t before = flight.moves.size();
   dram_.for_each_entry(waiting.dram_block, [&](EntryId entry) {
     EntryKey key = dram_.entries()[entry].key;

@@ -11,7 +11,7 @@ struct Backlog {
   uint64_t sweeps_due;
   uint64_t sweeps_done;
   uint64_t blocks_queued;
-  uint64_t blocks_settled;  // Every block before this one has been written, or given up.
+  uint64_t blocks_settled;  // Every block before this one is written, given up or overdue.
   uint64_t bytes;
   bool writable;
 };
@@ -33,8 +33,8 @@ class WriteBehind {
   // Queues a block of DRAM if the lower tier lacks it, after any ancestors that it lacks too.
   void offer(BlockId block);
   void sweep_later() { sweep_wanted_ = true; }
-  bool busy() const { return bytes_ > 0 && writable(); }
-  bool overloaded() const { return bytes_ >= dram_.capacity_bytes() / 2 && writable(); }
+  bool busy() const { return moving_bytes() > 0 && writable(); }
+  bool overloaded() const { return moving_bytes() >= dram_.capacity_bytes() / 2 && writable(); }
   Backlog backlog() const;
   uint64_t skipped_blocks() const { return skipped_; }
 
@@ -50,6 +50,8 @@ class WriteBehind {
     uint64_t lower_pages;
   };
 
+  // What is stuck on a hung volume must not hold up the others.
+  uint64_t moving_bytes() const { return bytes_ - volumes_.overdue_bytes(kWriting); }
   bool writable() const;
   bool needs_writing(BlockId block) const;
   void enqueue(BlockId block);

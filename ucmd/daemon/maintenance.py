@@ -30,6 +30,7 @@ class Maintenance:
 
     def purge(self, digests: object) -> control.Message:
         """Empties these namespaces, or all of them for None."""
+        drives = self._mover.describe()["drives"]  # One may finish opening meanwhile.
         if digests is None:
             digests = [space["digest"] for space in self._rings.stats()["namespaces"]]
         if not isinstance(digests, list) or not all(
@@ -38,6 +39,6 @@ class Maintenance:
             raise control.MalformedMessage("a purge takes a list of namespace digests")
         dram_blocks, ssd_blocks = self._rings.purge(digests)
         self._mover.save(sync=False)  # Or a crash would bring them back.
-        drives = self._mover.describe()["drives"]
-        missed = [drive["directory"] for drive in drives if drive["state"] in ("opening", "failed")]
-        return {"dram_blocks": dram_blocks, "ssd_blocks": ssd_blocks, "missed": missed}
+        drives += self._mover.describe()["drives"]
+        missed = {drive["directory"] for drive in drives if drive["state"] in ("opening", "failed")}
+        return {"dram_blocks": dram_blocks, "ssd_blocks": ssd_blocks, "missed": sorted(missed)}

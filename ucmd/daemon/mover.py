@@ -1,7 +1,7 @@
 """The stores below DRAM, taken together."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ucmd import _native
@@ -38,26 +38,24 @@ class Mover:
     def flush(self) -> Iterator[int]:
         """Writes what DRAM holds now, yielding how many bytes are queued while it waits.
 
-        Raises OSError if a drive hangs, or if none works.
+        Raises OSError if none works, or if a drive hangs. The others are flushed all the same.
         """
         if not self._volumes:
             return
-        for due, done in (("sweeps_due", "sweeps_done"), ("blocks_queued", "blocks_settled")):
-            yield from self._wait_for(due, done)
-        self.save(sync=True)
+        stalled: set[Volume] = set()
+        for stats in self._watch_backlog():
+            drives = zip(self._volumes, stats["volumes"], strict=True)
+            stalled.update(volume for volume, native in drives if native["stalled"])
+            yield stats["unwritten_bytes"]
+        _save((volume for volume in self._volumes if volume not in stalled), sync=True)
+        if stalled:
+            raise OSError(f"{stalled.pop().spec.location} does not answer")
         if all(volume.state != "serving" for volume in self._volumes):
             first = self._volumes[0]
             raise OSError(f"cannot write to {first.spec.location}: {first.error or first.state}")
 
     def save(self, sync: bool) -> None:
-        failures = []
-        for volume in self._volumes:
-            try:
-                volume.save(sync)
-            except OSError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+        _save(self._volumes, sync)
 
     def describe(self) -> dict[str, Any]:
         if not self._volumes:
@@ -69,18 +67,28 @@ class Mover:
             stats[total] = sum(drive[total] for drive in drives)
         return {**stats, "drives": drives}
 
-    def _wait_for(self, due: str, done: str) -> Iterator[int]:
-        stats = self._rings.lower_stats()
-        target = stats["backlog"][due]
-        while stats["backlog"][done] < target:
-            for volume, native in zip(self._volumes, stats["volumes"], strict=True):
-                if native["stalled"]:
-                    raise OSError(f"{volume.spec.location} does not answer")
-            if not stats["backlog"]["writable"] and not stats["unwritten_bytes"]:
-                return
-            yield stats["unwritten_bytes"]
-            time.sleep(_POLL_SECONDS)
-            stats = self._rings.lower_stats()
+    def _watch_backlog(self) -> Iterator[dict[str, Any]]:
+        """Yields the tier's statistics until what is due now is done, or cannot be."""
+        for due, done in (("sweeps_due", "sweeps_done"), ("blocks_queued", "blocks_settled")):
+            target = self._rings.lower_stats()["backlog"][due]
+            while True:
+                yield (stats := self._rings.lower_stats())
+                backlog = stats["backlog"]
+                idle = backlog["blocks_settled"] == backlog["blocks_queued"]
+                if backlog[done] >= target or (idle and not backlog["writable"]):
+                    break
+                time.sleep(_POLL_SECONDS)
+
+
+def _save(volumes: Iterable[Volume], sync: bool) -> None:
+    failures = []
+    for volume in volumes:
+        try:
+            volume.save(sync)
+        except OSError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def _describe_drive(volume: Volume, native: dict[str, Any]) -> dict[str, Any]:
