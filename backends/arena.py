@@ -32,8 +32,6 @@ class NotAdoptable(Exception):
 
 @dataclass(frozen=True)
 class Arena:
-    """It stays mapped until the process ends, since a drive may be copying into it until then."""
-
     plan: ArenaPlan
     id: bytes
     descriptor: int
@@ -43,7 +41,9 @@ class Arena:
     numa: NumaPlacement | None
 
     def view(self) -> memoryview:
+        """It keeps the arena mapped, since a drive's threads copy until the process ends."""
         memory = (ctypes.c_uint8 * self.plan.size).from_address(self.mapping.address)
+        vars(memory)["owner"] = self.mapping
         return memoryview(memory).cast("B")
 
 

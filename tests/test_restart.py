@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ from support.mid_copy import (
     pause_in_mid_copy,
     store_until_told,
 )
+from ucmd.backends.arena import create_arena
+from ucmd.backends.arena_plan import plan_arena
+from ucmd.backends.segments import NamedSegments
 
 KEYS = prompt(1, 20)
 
@@ -142,3 +146,48 @@ def test_a_restart_with_another_size_needs_no_room_for_both(
     new.end()  # The engine is still there, and idle.
     shm_path = Path(f"/proc/{holder.pid}/root/dev/shm")
     eventually(lambda: (disk := os.statvfs(shm_path)).f_bfree == disk.f_blocks, 5)
+
+
+def test_models_that_are_only_on_ssd_leave_room_in_the_table(start_daemon, start_engine, drive):
+    daemon = start_daemon("--ssd", f"{drive}:64M", dram="2M")
+    for number in range(20):  # Their descriptions are more than the table has room for.
+        engine = start_engine(daemon.socket, model=f"{number:0100000}")
+        assert engine.store(prompt(1, 32)) == 32
+        engine.client.close()
+        daemon.flush()
+    start_engine(daemon.socket, model="m" * 100_000).store(prompt(1, 32))
+    assert daemon.crash_and_restart().dram()["blocks"] == 32
+
+
+def _use_a_view_alone(pipe, socket):
+    plan = plan_arena(2 << 20, 4096, "memfd", False)
+    view = create_arena(plan, NamedSegments(socket), "off").view()
+    view[-1] = 7
+    return view[-1]
+
+
+def test_the_movers_view_keeps_the_arena_mapped_while_the_daemon_exits(start_child, directory):
+    assert start_child(_use_a_view_alone, directory / "a.sock").receive() == 7
+
+
+# On SIGUSR2, the daemon gets a SIGTERM at a place that drops exceptions, as a finalizer does.
+SWALLOWING_DAEMON = """
+import contextlib, signal, sys
+from ucmd.daemon.main import main
+
+def swallow(*_):
+    with contextlib.suppress(BaseException):
+        signal.raise_signal(signal.SIGTERM)
+
+signal.signal(signal.SIGUSR2, swallow)
+del sys.argv[1:4]
+main()
+"""
+
+
+def test_a_stop_signal_is_not_lost_wherever_it_arrives(start_daemon, cleanups):
+    daemon = start_daemon(prefix=[sys.executable, "-c", SWALLOWING_DAEMON])
+    cleanups.callback(daemon.process.wait)
+    cleanups.callback(daemon.process.kill)
+    assert daemon.end(signal.SIGUSR2) == 0
+    assert daemon.segments() == []

@@ -50,7 +50,7 @@ void Adoption::list(EntryId id) {
     if (!dram_.publish(block, id)) throw std::runtime_error("its table lists a key twice");
     namespaces_.entry_added(entry.key, &Namespace::dram);
     dram_.unclaim(block);
-  } else {  // The table had no room for a note of its namespace.
+  } else {  // Its namespace had no note yet, or no room for one.
     entry.state = EntryState::kUnlisted;
     dram_.take_back(id);
   }

@@ -24,7 +24,7 @@ Namespace& Namespaces::open(NamespaceSpec spec, EntryId note) {
     throw ProtocolError("a known namespace was opened with other block sizes");
   }
   Namespace& space = found->second;
-  if (space.note == kNone) space.note = note != kNone ? note : notes_.add_note(space.spec.pack());
+  if (space.note == kNone) space.note = note;
   ++space.attachments;
   return space;
 }
@@ -43,9 +43,12 @@ const Namespace* Namespaces::vouch_for(const EntryKey& key) const {
 }
 
 void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
-  Usage& usage = by_digest_.at(key.space).*tier;
-  ++usage.entries;
-  usage.payload_bytes += key.bytes;
+  Namespace& space = by_digest_.at(key.space);
+  ++(space.*tier).entries;
+  (space.*tier).payload_bytes += key.bytes;
+  if (space.dram.entries == 1 && space.note == kNone) {
+    space.note = notes_.add_note(space.spec.pack());
+  }
 }
 
 void Namespaces::entry_removed(const EntryKey& key, Usage Namespace::* tier) {
@@ -62,10 +65,11 @@ std::vector<Namespace> Namespaces::list() const {
   return spaces;
 }
 
-void Namespaces::forget_if_unused(const Namespace& space) {
-  if (space.attachments + space.dram.entries + space.lower.entries > 0) return;
-  if (space.note != kNone) notes_.remove(space.note);
-  by_digest_.erase(Hash(space.spec.digest));
+void Namespaces::forget_if_unused(Namespace& space) {
+  if (space.dram.entries > 0) return;
+  // The notes have little room, and the drives may hold very many namespaces.
+  if (space.note != kNone) notes_.remove(std::exchange(space.note, kNone));
+  if (space.attachments + space.lower.entries == 0) by_digest_.erase(Hash(space.spec.digest));
 }
 
 }  // namespace ucmd

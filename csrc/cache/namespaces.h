@@ -24,7 +24,7 @@ struct Namespace {
   Usage dram{};
   Usage lower{};
   uint64_t hit_blocks = 0;
-  EntryId note = kNone;  // Its spec in DRAM's table, for the next daemon.
+  EntryId note = kNone;  // Its spec, for the next daemon, while it has entries in DRAM.
 };
 
 // The namespaces that a client has open or that have entries. The others are forgotten.
@@ -46,7 +46,7 @@ class Namespaces {
   std::unordered_multiset<Hash, HashHasher> purging;
 
  private:
-  void forget_if_unused(const Namespace& space);
+  void forget_if_unused(Namespace& space);
 
   EntryTable& notes_;
   std::unordered_map<Hash, Namespace, HashHasher> by_digest_;

@@ -10,6 +10,7 @@ import socket
 from pathlib import Path
 from typing import NoReturn
 
+from ucmd import _native
 from ucmd.backends.hbm import HbmPools
 from ucmd.backends.segments import NamedSegments
 from ucmd.daemon import cache_start
@@ -37,6 +38,25 @@ class _Stop(BaseException):
         self.hand_on = hand_on
 
 
+class _StopSignals:
+    """The first to arrive raises _Stop in the main thread, wherever that is."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._receive)
+
+    def check(self) -> None:
+        """Raises it again, for it is lost if it interrupts a finalizer or a thread's start."""
+        if self._received:
+            raise _Stop(hand_on=self._received == signal.SIGUSR1)
+
+    def _receive(self, number: int, frame: object) -> None:
+        if not self._received:  # A second signal must not cut the clean-up short.
+            self._received = number
+            self.check()
+
+
 def run(config: Config) -> NoReturn:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -46,19 +66,25 @@ def run(config: Config) -> NoReturn:
         mode = f"{path.stat().st_mode & 0o666:o}"
         config = config.model_copy(update={"socket": path, "socket_mode": mode})
     with contextlib.suppress(_Stop):
-        for number in _STOP_SIGNALS:
-            signal.signal(number, _stop)
+        signals = _StopSignals()
         with contextlib.nullcontext() if passed else claim_path(config.socket):
-            _Life(config, manager, passed).live()
+            _Life(config, manager, passed, signals).live()
     # The mover's threads cannot be joined, and may touch the arena for as long as they exist.
     os._exit(0)
 
 
 class _Life:
-    def __init__(self, config: Config, manager: ServiceManager, passed: socket.socket | None):
+    def __init__(
+        self,
+        config: Config,
+        manager: ServiceManager,
+        passed: socket.socket | None,
+        signals: _StopSignals,
+    ) -> None:
         self._config = config
         self._manager = manager
         self._passed = passed
+        self._signals = signals
         self._segments = NamedSegments(config.socket)
         self._mover: Mover | None = None
         self._worth_keeping = False  # Whether the next start could adopt the arena, to some use.
@@ -116,7 +142,11 @@ class _Life:
             )
             log.info("%s", status)
             self._manager.notify("READY=1", f"STATUS={status}")
-            server.serve_forever(lambda: self._manager.feed_watchdog(rings.ping))
+            server.serve_forever(lambda: self._tick(rings))
+
+    def _tick(self, rings: _native.RingServer) -> None:
+        self._signals.check()
+        self._manager.feed_watchdog(rings.ping)
 
     def _write_out(self) -> None:
         """Of an arena that is handed on, the next daemon writes what is left to write."""
@@ -130,9 +160,3 @@ class _Life:
                     pass
         except OSError as error:
             log.warning("stopping without a full flush: %s", printable(str(error)))
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    for each in _STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)  # A second signal must not cut the clean-up short.
-    raise _Stop(hand_on=number == signal.SIGUSR1)
