@@ -73,6 +73,20 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.requirements pyproject.toml CMakeLists.tx
 test-vllm: install-vllm
 	$(VLLM) python -m pytest $(or $(ARGS),tests/engines/vllm)
 
+# The official SGLang on a CPU. Its environment borrows torch and ucmd from the main one.
+SGLANG_VENV ?= .venv-sglang
+SGLANG_RIG := tests/engines/sglang/cpu
+.PHONY: test-sglang test-engines
+
+$(SGLANG_VENV)/.installed: $(SGLANG_RIG)/setup $(SGLANG_RIG)/requirements.txt $(VENV)/.requirements
+	$< $(BIN)/python $(SGLANG_VENV)
+	touch $@
+
+test-sglang: install $(SGLANG_VENV)/.installed
+	$(SGLANG_RIG)/run $(SGLANG_VENV) -m pytest $(or $(ARGS),tests/engines/sglang)
+
+test-engines: test-sglang test-vllm
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

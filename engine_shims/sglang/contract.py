@@ -1,0 +1,33 @@
+"""What the linker relies on in SGLang. Importing this module checks it."""
+
+from importlib.metadata import version
+
+from ucmd.engine_shims.versions import check_engine
+
+VERSION = version("sglang")
+TESTED = ("1.0.1",)
+
+_CACHE = "sglang.srt.mem_cache"
+_LINKER = f"{_CACHE}.unified_cache.unified_cache_linker"
+CONTRACT = (
+    "sglang.srt.environ:envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS",
+    f"{_LINKER}:UnifiedCacheLinker.prefetch",
+    f"{_LINKER}:UnifiedCacheLinker.record_transfer_ready",
+    f"{_LINKER}:UnifiedCacheLinker.supported_load_modes",
+    f"{_LINKER}:LayerWiseLoadCounter",
+    f"{_CACHE}.cache_init_params:CacheInitParams.tree_slots",
+    f"{_CACHE}.device_pool_info:IndexKeyBufferInfo.page_views",
+    f"{_CACHE}.device_pool_info:KVBufferLayout.NHD",
+    f"{_CACHE}.memory_pool:DSATokenToKVPool",
+    f"{_CACHE}.memory_pool:HybridLinearKVPool",
+    f"{_CACHE}.memory_pool:MambaPool.get_device_pool_infos",
+    f"{_CACHE}.memory_pool:MHATokenToKVPool.get_device_pool_infos",
+    f"{_CACHE}.memory_pool:MLATokenToKVPool.get_device_pool_infos",
+    f"{_CACHE}.swa_memory_pool:SWAKVPool",
+    f"{_CACHE}.utils:storage_namespace_seed",  # Before it, hashes left out salts and adapters.
+    "sglang.srt.runtime_context:RuntimeContext.config_leaf",
+    "sglang.srt.runtime_context:RuntimeContext.overrides_log",
+    "sglang.srt.runtime_context:process_model_config",
+)
+
+check_engine("SGLang", VERSION, TESTED, CONTRACT)

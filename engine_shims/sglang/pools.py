@@ -1,0 +1,88 @@
+"""Views SGLang's device pools as the client's groups, with the page as dimension 0."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.device_pool_info import KVBufferLayout
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+from ucmd.engine_shims.sglang.settings import refuse
+
+# Pools are recognised by their exact class: a subclass may keep state that these views leave out.
+_COMPOSITES = (SWAKVPool, memory_pool.HybridLinearKVPool)
+_LATENT = (memory_pool.MLATokenToKVPool, memory_pool.DSATokenToKVPool)
+
+
+class Pool(NamedTuple):
+    tensors: list[torch.Tensor]
+    window: int | None  # In pages.
+    page_slots: int  # How many of SGLang's indices make one block.
+    replicated: bool  # Every tensor-parallel rank holds the same bytes.
+    packing: str  # What the tensors' own dtypes and shapes do not tell.
+
+    def block_ids(self, indices: torch.Tensor) -> list[int]:
+        pages = indices.cpu().numpy().reshape(-1, self.page_slots)
+        ids, offsets = divmod(pages, self.page_slots)
+        if (ids != ids[:, :1]).any() or (offsets != range(self.page_slots)).any():
+            raise ValueError(f"SGLang's slots are not whole pages of {self.page_slots}")
+        return list(ids[:, 0].tolist())
+
+
+def pools_of(params: Any, components: Collection[Any]) -> dict[str, Pool]:
+    """The pools that the tree keeps prefixes in, by the name that its transfers give them."""
+    allocator, page = params.token_to_kv_pool_allocator, params.page_size
+    cache = allocator.get_kvcache()
+    kinds = {component.name for component in components}
+    if unknown := sorted(kinds - {"FULL", "SWA", "MAMBA"}):
+        refuse(f"the cache component {unknown[0]}")
+    if ("SWA" in kinds) != (type(cache) is SWAKVPool):
+        refuse(f"{type(cache).__name__} with the components {' and '.join(sorted(kinds))}")
+    full = cache.full_kv_pool if type(cache) in _COMPOSITES else cache
+    pools = {"kv": _attention(full, page, None)}
+    if "SWA" in kinds:
+        (tokens,) = (slot.window for slot in params.tree_slots if slot.component == "SWA")
+        pools["swa"] = _attention(cache.swa_kv_pool, page, -(-tokens // page))
+    if "MAMBA" in kinds:
+        pools["mamba"] = _recurrent(allocator.state)
+    return {name: pool for name, pool in pools.items() if pool.tensors}
+
+
+def _attention(pool: Any, page: int, window: int | None) -> Pool:
+    latent = type(pool) in _LATENT
+    if not latent and type(pool) is not memory_pool.MHATokenToKVPool:
+        refuse(f"the KV pool {type(pool).__name__}")
+    if pool.page_size != page:
+        refuse(f"a pool with pages of {pool.page_size} under a tree with pages of {page}")
+    main, *indexers = (info.buffer_info for info in pool.get_device_pool_infos())
+    if main.scales is not None or getattr(pool, "is_quantized_kv_cache", False):
+        refuse("a KV cache with scales, such as FP4", "use another --kv-cache-dtype")
+    if latent:
+        tensors, packing = [_paged(buffer, page) for buffer in main.buffers], "latent"
+    else:
+        tensors, packing = [*main.buffers.k, *main.buffers.v], main.buffers.layout.value
+        if main.buffers.layout is KVBufferLayout.NHD:  # The others have a row for each page.
+            tensors = [_paged(buffer, page) for buffer in tensors]
+    for indexer in indexers:
+        if indexer.compress_ratio != 1:
+            refuse("a sparse-attention indexer that pools its keys")
+        tensors += indexer.page_views()
+        packing += f" {indexer.key_layout.value}"
+    pages = min((len(tensor) for tensor in tensors), default=0)
+    return Pool([t[:pages] for t in tensors], window, page, latent, f"{pool.dtype} {packing}")
+
+
+def _paged(slots: torch.Tensor, page: int) -> torch.Tensor:
+    pages = len(slots) // page
+    return slots[: pages * page].view(pages, page, *slots.shape[1:])
+
+
+def _recurrent(state: Any) -> Pool:
+    if type(state.pool) is not memory_pool.MambaPool:
+        refuse(f"the state pool {type(state.pool).__name__}")
+    if state.short_conv_pool.enabled or state.ngram_pool.enabled:
+        refuse("a model with side states beside its Mamba state")
+    (info,) = (info.buffer_info for info in state.pool.get_device_pool_infos())
+    by_layer = (info.temporal, *info.conv)  # A model with only convolutions has an empty first.
+    return Pool([t.transpose(0, 1) for t in by_layer if t.numel()], 1, 1, False, "state")

@@ -1,0 +1,100 @@
+"""The linker's options, and the engine's settings that it corrects or refuses at start-up."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_context
+
+from ucmd.engine_shims.versions import UnsupportedEngine
+from ucmd.ipc.faults import log
+
+_LONGEST_TASK_BYTES = 64
+_TASK_PREFIX = "ucmd_task="
+_SMALLEST_GOOD_PAGE = 16
+_UNLINK = "start SGLang without --enable-unified-cache-external-linker"
+
+# Each setting that is refused unless it is off, or is a size of 1.
+_REFUSED = {
+    "speculative_algorithm": "speculative decoding",
+    "pp_size": "pipeline parallelism",
+    "attn_cp_size": "context parallelism",
+    "enable_prefill_cp": "prefill context parallelism",
+    "dcp_size": "decode context parallelism",
+    "enable_kv_cache_sharding": "a KV cache sharded by page",
+    "enable_unified_memory": "unified memory",
+    "enable_int8_mamba_checkpoint": "int8 Mamba checkpoints",
+    "enable_hisparse": "HiSparse",
+    "dllm_algorithm": "diffusion models",
+}
+
+
+class Options(BaseModel):
+    """What `linker_extra_config` may hold."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    task: str | None = None
+    fixed_weights: bool = False
+
+    @field_validator("task")
+    @classmethod
+    def _fits(cls, task: str | None) -> str | None:
+        if task and len(task.encode()) > _LONGEST_TASK_BYTES:
+            raise ValueError(f"a task label has at most {_LONGEST_TASK_BYTES} bytes")
+        return task
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UnsupportedEngine(
+            f"linker_extra_config sets {first['loc'][0]!r} to {first['input']!r}: {first['msg']}; "
+            f"ucmd's options are {' and '.join(Options.model_fields)}"
+        ) from None
+
+
+def task_of(session_id: str | None, default: str | None) -> str | None:
+    """The session id is all that a store is told of its request. A bad label raises nothing."""
+    if not isinstance(session_id, str) or not session_id.startswith(_TASK_PREFIX):
+        return default
+    label = session_id.removeprefix(_TASK_PREFIX).partition(";")[0]
+    return label.encode(errors="replace")[:_LONGEST_TASK_BYTES].decode(errors="ignore")
+
+
+def setting(name: str) -> Any:
+    """A server argument as SGLang has resolved it."""
+    return get_context().config_leaf(name)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def refuse(what: str, remedy: str = _UNLINK) -> NoReturn:
+    raise UnsupportedEngine(f"ucmd does not support {what}; {remedy}")
+
+
+def check_settings(page_tokens: int) -> None:
+    for name, what in _REFUSED.items():
+        value = setting(name)
+        if value > 1 if name.endswith("_size") else value:
+            refuse(what, f"drop {flag(name)}")
+    if (setting("unified_cache_external_linker_config") or {}).get("load_mode") == "layer_wise":
+        refuse("load_mode layer_wise, in which a failed load aborts its request", "drop load_mode")
+    if page_tokens < _SMALLEST_GOOD_PAGE:
+        log.warning(
+            "ucmd keeps one entry for each page, so --page-size %d wastes time and memory; "
+            "pass --page-size 64",
+            page_tokens,
+        )
+
+
+def keep_every_window() -> None:
+    """SGLang would free all but a prompt's last window, so that no other suffix could hit."""
+    frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS
+    if not frees_early.is_set():
+        frees_early.set(False)

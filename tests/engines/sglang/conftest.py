@@ -1,0 +1,19 @@
+import pytest
+
+from engines.sglang.models import save_model
+from engines.sglang.tree import Tree
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def start_tree(daemon, model, cleanups):
+    def start(kind="full", model=model, socket=daemon.socket, **options):
+        tree = Tree(socket, model, kind, **options)
+        cleanups.callback(tree.close)
+        return tree
+
+    return start

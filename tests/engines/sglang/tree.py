@@ -1,0 +1,256 @@
+"""SGLang's own radix cache, pools and allocators, driven as its scheduler drives them.
+
+There is no model. What a token "computes" is bytes that follow from the tokens up to it.
+"""
+
+import itertools
+import os
+import time
+from array import array
+from hashlib import shake_128
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
+from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import get_context
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from engines.sglang.models import LINKER, PAGE, WINDOW
+from support.daemon import eventually
+
+ON_CPU = {"device": "cpu", "enable_memory_saver": False}
+HEADS = {"head_num": 2, "head_dim": 8}
+LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8}
+KINDS = ["full", "hnd", "mla", "dsa", "swa", "mamba", "mla+mamba"]
+
+
+def make_pools(kind, size, page, dtype):
+    """The request table and the allocator."""
+    table = {"size": 4, "row_width": 1024, **ON_CPU}
+    pool = {"size": size, "page_size": page, "dtype": dtype, **ON_CPU}
+    requests = memory_pool.ReqToTokenPool(**table)
+    if kind == "swa":
+        layers = {"swa_attention_layer_ids": [0, 2], "full_attention_layer_ids": [1]}
+        cache = SWAKVPool(size_swa=size, **layers, **pool, **HEADS)
+        return requests, SWATokenToKVPoolAllocator(size, size, page, dtype, "cpu", cache, False)
+    if "mamba" in kind:
+        shape = Mamba2StateShape.create(
+            tp_world_size=1,
+            intermediate_size=32,
+            n_groups=1,
+            num_heads=4,
+            head_dim=8,
+            state_size=4,
+            conv_kernel=4,
+        )
+        requests = memory_pool.HybridReqToTokenPool(
+            mamba_size=size // 64,
+            mamba_spec_state_size=4,
+            cache_params=Mamba2CacheParams(shape=shape, layers=[0, 2]),
+            mamba_layer_ids=[0, 2],
+            enable_mamba_extra_buffer=True,
+            **table,
+        )
+        cache = memory_pool.HybridLinearKVPool(
+            full_attention_layer_ids=[1],
+            mamba_pool=requests.mamba_pool,
+            use_mla="mla" in kind,
+            **pool | HEADS | LATENT,
+        )
+    elif kind == "mla":
+        cache = memory_pool.MLATokenToKVPool(layer_num=2, **pool, **LATENT)
+    elif kind == "dsa":
+        indexer = {"index_head_dim": 128, "kv_cache_dim": 24}
+        cache = memory_pool.DSATokenToKVPool(layer_num=2, **pool, **LATENT, **indexer)
+    elif kind == "fp4":
+        cache = memory_pool.MHATokenToKVPoolFP4(layer_num=2, head_num=2, head_dim=32, **pool)
+    else:
+        layout = "hnd" if kind == "hnd" else None
+        cache = memory_pool.MHATokenToKVPool(layer_num=2, kv_cache_layout=layout, **pool, **HEADS)
+    allocator = PagedTokenToKVPoolAllocator(size, page, dtype, "cpu", cache, False)
+    if "mamba" in kind:
+        allocator.state = requests.state
+    return requests, allocator
+
+
+class Tree:
+    """SGLang's settings are global, so only the latest Tree of a process should be used."""
+
+    def __init__(
+        self,
+        socket,
+        model,
+        kind="full",
+        size=2048,
+        page=PAGE,
+        dtype=torch.bfloat16,
+        config=None,
+        group=None,
+        started_at=None,
+        **settings,
+    ):
+        self.kind, self.page = kind, page
+        self.rank = torch.distributed.get_rank(group) if group else 0
+        self._rids = map(str, itertools.count())
+        self._settings = get_context().override_server_args(
+            model_path=model,
+            page_size=page,
+            enable_unified_cache_external_linker=True,
+            unified_cache_external_linker_backend="dynamic",
+            unified_cache_external_linker_config=LINKER | (config or {}),
+            _mamba_cache_chunk_size=page,
+            **{"device": "cpu"} | settings,
+        )
+        arguments = self._settings.install()
+        self.requests, self.allocator = make_pools(kind, size, page, dtype)
+        params = CacheInitParams(
+            disable=False,
+            req_to_token_pool=self.requests,
+            token_to_kv_pool_allocator=self.allocator,
+            page_size=page,
+            sliding_window_size=WINDOW if kind == "swa" else None,
+            enable_mamba_extra_buffer="mamba" in kind,
+            tp_cache_group=group,
+        )
+        worker = SimpleNamespace(
+            model_runner=SimpleNamespace(forward_stream=None),
+            register_hicache_layer_transfer_counter=lambda counter: None,
+        )
+        context = TreeCacheBuildContext(
+            arguments,
+            params,
+            kind == "swa",
+            "mamba" in kind,
+            False,
+            False,
+            worker,
+            None,
+            1,
+            0,
+            None,
+        )
+        # An engine's process begins before it reads its weights. This one began before the test.
+        with (
+            mock.patch.dict(os.environ, UCM_SOCKET=str(socket)),
+            mock.patch(
+                "ucmd.engine_shims.sglang.identity._started_at",
+                return_value=started_at or time.time(),
+            ),
+        ):
+            self.cache = create_unified_radix_cache(context)
+
+    def close(self):
+        self.cache.linker_attachment.detach()
+
+    def compute(self, tokens, settle=True, session_id=None, **request):
+        """Puts the whole pages of `tokens` in the tree, as a prefill or a finished request does."""
+        tokens = tokens[: len(tokens) // self.page * self.page]
+        key = RadixKey.from_req(self._request(tokens, **request), array("q", tokens))
+        state, evicted = None, {}
+        if self.kind == "swa":
+            slots = self.allocator.full_attn_allocator.alloc(len(tokens))
+            kept = self.allocator.swa_attn_allocator.alloc(self._window(tokens))
+            self.cache.kv_storage().bind_window("swa", slots[-len(kept) :], kept)
+            evicted = {ComponentType.SWA: len(tokens) - len(kept)}
+        else:
+            slots = self.allocator.alloc(len(tokens))
+        if "mamba" in self.kind:
+            state = self.allocator.state.slots.alloc(1)
+        for place, content in self._contents(tokens, slots, state):
+            place.copy_(content)
+        insert = InsertParams(
+            key=key,
+            value=slots,
+            mamba_value=state,
+            component_evicted_seqlens=evicted,
+            session_id=session_id,
+        )
+        self.cache.insert(insert)
+        if settle:
+            self.settle()
+
+    def enqueue(self, tokens, **request):
+        """What the scheduler does when a request arrives."""
+        req = self._request(tokens, **request)
+        self.cache.linker.prefetch(req)
+        return req
+
+    def hit(self, tokens, **request):
+        """How many tokens a request finds cached, having checked every byte of them."""
+        req = self.enqueue(tokens, **request)
+        self.settle()
+        assert self.cache.check_prefetch_progress(req.cache_request_handle)
+        req.init_next_round_input(self.cache, cow_mamba=False)
+        assert self.holds(tokens[: req.prefix_len], req.last_node), "wrong bytes"
+        return req.prefix_len
+
+    def holds(self, tokens, node):
+        if not tokens:
+            return True
+        slots, state = self.cache.path_device_indices(node), None
+        if "mamba" in self.kind:
+            state = self.cache.tree_core.get_component_device_value(node, ComponentType.MAMBA)
+        return all(torch.equal(*pair) for pair in self._contents(tokens, slots, state))
+
+    def settle(self):
+        def idle():
+            self.cache.check_hicache_events()
+            linker = self.cache.linker
+            return not (linker.prefetches or linker.pending_offloads or linker.pending_publications)
+
+        eventually(idle, 30)
+
+    def flush(self):
+        self.cache.reset()
+        self.requests.clear()
+        self.allocator.clear()
+
+    def _request(self, tokens, **request):
+        return Req(next(self._rids), "", array("q", tokens), SamplingParams(), **request)
+
+    def _window(self, tokens):
+        return min(len(tokens), -(-WINDOW // self.page) * self.page)
+
+    def _contents(self, tokens, slots, state):
+        """Each part of the pools that belongs to `tokens`, as bytes, and what it should hold."""
+        cache = self.allocator.get_kvcache()
+        places = list(self._pages(getattr(cache, "full_kv_pool", cache), slots, 0))
+        shared = len(places) if "mla" in self.kind else 0
+        if self.kind == "swa":
+            start = len(tokens) - self._window(tokens)
+            window = cache.full_to_swa_index_mapping[slots[start:]]
+            places += self._pages(cache.swa_kv_pool, window, start)
+        if state is not None:
+            states = self.requests.mamba_pool.mamba_cache
+            for number, tensor in enumerate([states.temporal, *states.conv]):
+                places.append((len(tokens), f"state {number}", tensor[:, int(state)]))
+        for number, (end, name, place) in enumerate(places):
+            place = place.view(torch.uint8)
+            seed = f"{tokens[:end]} {name} {number >= shared and self.rank}"
+            content = bytearray(shake_128(seed.encode()).digest(place.numel()))
+            yield place, torch.frombuffer(content, dtype=torch.uint8).view(place.shape)
+
+    def _pages(self, pool, slots, start):
+        """(tokens up to its end, name, view) for each page of each buffer."""
+        if hasattr(pool, "k_buffer"):
+            buffers = [*pool.k_buffer, *pool.v_buffer]
+        else:
+            buffers = [*pool.kv_buffer, *getattr(pool, "index_k_with_scale_buffer", ())]
+        for at, (number, buffer) in itertools.product(
+            range(0, len(slots), self.page), enumerate(buffers)
+        ):
+            first = int(slots[at])
+            by_token = len(buffer) > pool.size
+            view = buffer[first : first + self.page] if by_token else buffer[first // self.page]
+            yield start + at + self.page, f"{number} of {len(buffers)}", view
