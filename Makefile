@@ -87,6 +87,13 @@ test-sglang: install $(SGLANG_VENV)/.installed
 
 test-engines: test-sglang test-vllm
 
+# TRACES is a list of files to replay through the router.
+.PHONY: bench-proxy
+
+bench-proxy: install
+	$(BIN)/python -m benchmarks.proxy.overhead $(ARGS)
+	$(if $(TRACES),$(BIN)/python -m benchmarks.proxy.routing $(TRACES))
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -7,6 +7,7 @@ from ucmd.ctl.demo.command import demo
 from ucmd.ctl.install_service import install_service
 from ucmd.ctl.simulate.command import simulate
 from ucmd.ctl.trace.command import trace
+from ucmd.proxy.command import proxy
 
 app = new_app()
 app.command()(status.ping)
@@ -17,6 +18,7 @@ app.command()(contents.purge)
 app.command()(bench)
 app.command()(simulate)
 app.command()(trace)
+app.command()(proxy)
 app.command()(demo)
 app.command()(install_service)
 

@@ -1,0 +1,1 @@
+"""Benchmarks of `ucmctl proxy`. docs/proxy.md has their figures."""

@@ -1,0 +1,328 @@
+"""`ucmctl proxy` in front of small HTTP servers."""
+
+import gzip
+import http.client
+import json
+import signal
+import socket
+import sys
+import threading
+from collections import Counter
+
+import pytest
+from typer.testing import CliRunner
+
+from support.daemon import UCMCTL, eventually, run
+from support.proxy import CHAT, Backend, Exchange, Proxy
+from ucmd.ctl.main import app
+
+LIMIT = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Backend() as backend, Proxy("--engine", f"{backend.url}/v1/", "--max-body=1M") as proxy:
+        yield backend, proxy
+
+
+@pytest.fixture
+def backend(shared):
+    shared[0].reset()
+    return shared[0]
+
+
+@pytest.fixture
+def proxy(shared, backend):
+    shared[1].wait_until(True)
+    yield shared[1]
+    eventually(lambda: shared[1].health()["engines"][0]["in_flight"] == 0)
+
+
+@pytest.fixture
+def start_fleet(cleanups):
+    def start(count):
+        backends = [cleanups.enter_context(Backend()) for _ in range(count)]
+        proxy = Proxy(*(f"--engine={backend.url}" for backend in backends))
+        return cleanups.enter_context(proxy), backends
+
+    return start
+
+
+def chat(topic, turns=1):
+    system = {"role": "system", "content": "Be brief. " * 30}
+    user = [{"role": "user", "content": f"{topic}, part {n}. " * 300} for n in range(turns)]
+    return {"model": "m", "messages": [system, *user]}
+
+
+def test_a_request_and_its_reply_pass_unchanged(proxy, backend):
+    body, packed = b'{ "prompt" : "caf\\u00e9",  "seed": 1e400}', gzip.compress(b"an answer")
+    headers = [("Content-Encoding", "gzip"), ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")]
+    backend.answer = lambda exchange: exchange.reply(packed, headers=headers)
+    path = "/v1/a%2Fb?c=%20&c=+"
+    for _ in range(2):  # The second would carry the first one's cookies.
+        reply = proxy.send(body, path, {"Authorization": "Bearer k", "TE": "gzip"}).getresponse()
+        assert (reply.status, reply.read()) == (200, packed)
+    assert [each for each in reply.getheaders() if each in headers] == headers
+    method, target, received, content = backend.received[-1]
+    assert (method, target, content) == ("POST", path, body)
+    assert dict(received) == {
+        "Host": backend.url.removeprefix("http://"),
+        "Accept-Encoding": "identity",
+        "Authorization": "Bearer k",
+        "Content-Type": "application/json",
+        "Content-Length": str(len(body)),
+    }
+
+
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+def test_requests_with_no_body_pass(proxy, backend, method):
+    assert proxy.ask(None, "/v1/models", method=method) == (200, {"from": backend.url})
+    assert backend.received[0][:2] == (method, "/v1/models")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[1]", b'{"prompt": ', b'{"\xff": 1}', b'{"prompt":' + b"[" * 500_000, b'{"model": 7}'],
+    ids=["empty", "list", "cut", "not-utf8", "deep", "number"],
+)
+def test_it_is_for_the_engine_to_judge_a_body(proxy, backend, body):
+    assert proxy.ask(body)[0] == 200
+    assert backend.received[0][-1] == body
+
+
+@pytest.mark.parametrize("status", [307, 400, 401, 429, 500, 503])
+def test_an_engines_error_is_passed_on_and_not_retried(proxy, backend, status):
+    headers = [("Retry-After", "3"), ("Location", "/v1/elsewhere")]
+    backend.answer = lambda exchange: exchange.reply(b"why not", status, headers)
+    reply = proxy.send(chat("a")).getresponse()
+    assert (reply.status, reply.read(), reply.headers["Retry-After"]) == (status, b"why not", "3")
+    assert len(backend.received) == 1
+
+
+def test_each_event_reaches_the_client_before_the_next_is_sent(proxy, backend):
+    read = threading.Semaphore(0)
+
+    def answer(exchange):
+        exchange.begin_stream()
+        for number in range(3):
+            exchange.stream(b"data: %d\n" % number)
+            assert read.acquire(timeout=10)
+        exchange.stream(b"")
+
+    backend.answer = answer
+    reply = proxy.send(chat("a")).getresponse()
+    assert reply.headers["Content-Type"] == "text/event-stream"
+    for number in range(3):
+        assert reply.readline() == b"data: %d\n" % number
+        read.release()
+    assert reply.read() == b""
+
+
+def test_a_large_reply_arrives_whole(proxy, backend):
+    body = bytes(range(256)) * (1 << 15)
+    backend.answer = lambda exchange: exchange.reply(body)
+    assert proxy.send(chat("a")).getresponse().read() == body
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_clients_disconnect_reaches_a_silent_engine(proxy, backend, streaming):
+    def answer(exchange):
+        if streaming:
+            exchange.begin_stream()
+            exchange.stream(b"data: 1\n")
+        exchange.wait_for_hang_up()
+
+    backend.answer = answer
+    connection = proxy.send(chat("a"))
+    eventually(lambda: backend.received)
+    if streaming:
+        assert connection.getresponse().readline() == b"data: 1\n"
+    assert backend.hang_ups == 0
+    connection.close()
+    eventually(lambda: backend.hang_ups == 1)
+
+
+def test_a_reply_that_the_engine_cuts_short_does_not_look_whole(proxy, backend):
+    read = threading.Event()
+
+    def answer(exchange):
+        exchange.begin_stream()
+        exchange.stream(b"data: 1\n")
+        read.wait(10)
+        exchange.drop()
+
+    backend.answer = answer
+    reply = proxy.send(chat("a")).getresponse()
+    assert reply.readline() == b"data: 1\n"
+    read.set()
+    with pytest.raises(http.client.IncompleteRead):
+        reply.read()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"Content-Length: 1000000000000\r\n\r\n",
+        b"Content-Length: %d\r\nExpect: 100-continue\r\n\r\n" % (LIMIT + 1),
+        b"Transfer-Encoding: chunked\r\n\r\nffffffff\r\n" + bytes(LIMIT + 1),
+    ],
+    ids=["declared", "expecting", "chunked"],
+)
+def test_a_body_past_the_limit_is_refused_before_it_has_been_sent(proxy, backend, start):
+    with socket.create_connection(("127.0.0.1", proxy.port), 10) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + start)
+        assert client.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 413"
+        reply = http.client.HTTPResponse(client)
+        reply.begin()
+        assert "over the limit of 1 MiB; see --max-body" in json.load(reply)["error"]["message"]
+    assert not backend.received
+
+
+def test_the_limit_is_exact_and_a_client_that_sends_everything_sees_the_refusal(proxy):
+    statuses = [proxy.ask(bytes(size))[0] for size in (LIMIT, LIMIT + 1, 20 * LIMIT)]
+    assert statuses == [200, 413, 413]
+
+
+def test_an_upload_that_stalls_is_given_up(backend):
+    script = (
+        "import ucmd.proxy.relay as relay; relay._STALL_SECONDS = 0.1; import ucmd.ctl.__main__"
+    )
+    with Proxy("--engine", backend.url, ucmctl=[sys.executable, "-c", script]) as proxy:
+        status, reply = proxy.ask(b"{", headers={"Content-Length": "2"})
+    assert (status, backend.received) == (400, [])
+    assert "stalled for 0.1 s" in reply["error"]["message"]
+
+
+def test_a_client_that_asks_is_told_to_continue(proxy, backend):
+    with socket.create_connection(("127.0.0.1", proxy.port), 10) as client:
+        client.sendall(b"POST /v1/x HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n")
+        client.sendall(b"Transfer-Encoding: chunked\r\n\r\n")
+        assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(b"2\r\n{}\r\n0\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 200"
+    assert backend.received[0][-1] == b"{}"
+
+
+@pytest.mark.parametrize(
+    "rest", [b"Authorization: secret\0\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\nsecret\r\n"]
+)
+def test_a_malformed_request_is_refused_and_not_logged(proxy, backend, rest):
+    with socket.create_connection(("127.0.0.1", proxy.port), 10) as client:
+        client.sendall(b"POST /v1/x HTTP/1.1\r\nHost: x\r\n" + rest)
+        assert client.recv(12).endswith(b" 400")
+    assert "secret" not in proxy.log()
+
+
+@pytest.mark.parametrize("path", ["/reset_prefix_cache", "/v1/../sleep", "/v1/%2e%2e/sleep"])
+def test_an_engines_other_paths_are_not_served(proxy, backend, path):
+    assert proxy.ask({}, path)[0] == 404
+    assert not backend.received
+
+
+def test_conversations_spread_out_and_stay_until_their_engine_is_too_busy(start_fleet):
+    proxy, backends = start_fleet(3)
+    homes = {topic: proxy.ask(chat(topic))[1]["from"] for topic in range(9)}
+    assert Counter(homes.values()) == {backend.url: 3 for backend in backends}
+    for topic in (8, 8, 1, 4, 0, 7, 5):
+        assert proxy.ask(chat(topic, turns=3))[1]["from"] == homes[topic]
+
+    for backend in backends:
+        backend.reset()
+        backend.answer = Exchange.wait_for_hang_up
+    for _ in range(120):  # More than the HTTP library's default limit on connections.
+        proxy.send(chat(0))
+    eventually(lambda: sum(len(backend.received) for backend in backends) == 120)
+    assert max(len(backend.received) for backend in backends) <= 1.25 * 40 + 5
+
+
+def test_a_dead_engine_is_passed_over_and_rejoins(start_fleet, cleanups):
+    proxy, (first, second) = start_fleet(2)
+    first.kill()
+    assert [proxy.ask(chat(topic)) for topic in "ab"] == [(200, {"from": second.url})] * 2
+    assert proxy.log().count(f"{first.url} is set aside") == 1
+
+    second.kill()
+    status, reply = proxy.ask(chat("a"), f"{CHAT}?key=secret")
+    assert status == 502
+    assert reply["error"]["message"].startswith("no engine answered; http://127.0.0.1:")
+    assert proxy.ask(None, "/health", method="GET")[0] == 503
+    assert "secret" not in proxy.log()
+
+    cleanups.enter_context(Backend(first.server_port))
+    assert proxy.ask(chat("a")) == (200, {"from": first.url})  # Before any check has seen it.
+    proxy.wait_until(True, False)
+
+
+def test_an_unhealthy_engine_gets_nothing_and_no_request_brings_down_every_engine(start_fleet):
+    proxy, backends = start_fleet(4)
+    backends[0].health = 503
+    backends[1].health = 404
+    proxy.wait_until(False, True, True, True)
+    for backend in backends:
+        backend.answer = Exchange.drop
+    assert proxy.ask(chat("a"))[0] == 502
+    assert [len(backend.received) for backend in backends] == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_one_signal_lets_replies_end_and_a_second_does_not(start_fleet, signals):
+    proxy, (backend,) = start_fleet(1)
+    stopping = threading.Event()
+    backend.answer = lambda exchange: stopping.wait(20) and exchange.reply(b"late")
+    connection = proxy.send(chat("a"))
+    eventually(lambda: backend.received)
+    proxy.process.terminate()
+    eventually(lambda: "stopping" in proxy.log())
+    if signals == 2:
+        proxy.process.send_signal(signal.SIGINT)
+        assert proxy.process.wait(10) == -signal.SIGINT
+    stopping.set()
+    if signals == 1:
+        assert connection.getresponse().read() == b"late"
+        assert proxy.process.wait(10) == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--engine=ftp://a", "--engine: 'ftp://a' is not a URL; write it like"),
+        ("--engine=a:port", "'a:port' is not a URL"),
+        ("--engine=a..b", "'a..b' is not a URL"),
+        ("--engine=a b", "'a b' is not a URL"),
+        ("--prefill=a,", "--prefill: '' is not a URL"),
+        ("--decode=http://localhost:1/v1", "http://localhost:1 is given twice"),
+        ("--engine=http://me:secret@a", "cannot have a user, a password"),
+        ("--engine=http://me:secret,x@a", "cannot have a user, a password"),
+        ("--load-bound=0.9", "--load-bound must be from 1 to 1000, not 0.9"),
+        ("--load-bound=nan", "--load-bound must be"),
+        ("--prefill-timeout=0", "--prefill-timeout must be over 0"),
+        ("--max-body=big", "--max-body: 'big' is not a size"),
+        ("--max-body=0", "--max-body cannot be 0"),
+        ("--host=", "--host is empty"),
+    ],
+)
+def test_a_bad_flag_is_named(flag, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ucmd.proxy.run", None)  # So that nothing can start.
+    error = CliRunner().invoke(app, ["proxy", "--engine=localhost:1", flag]).exception
+    assert isinstance(error, ValueError)
+    assert message in str(error)
+    assert "secret" not in str(error)
+
+
+def test_a_port_in_use_gets_one_line(backend):
+    result = run([*UCMCTL, "proxy", "--engine", backend.url, "--port", backend.server_port])
+    assert result.returncode == 1
+    assert result.stderr == (
+        f"ucmctl: cannot listen on 127.0.0.1 port {backend.server_port}: "
+        "Address already in use; change --host or --port\n"
+    )
+
+
+def test_without_the_extra_ucmctl_starts_and_names_the_fix(backend):
+    script = (
+        "import sys; sys.modules.update(aiohttp=None, msgspec=None, uvloop=None); "
+        "from ucmd.ctl.main import main; main()"
+    )
+    result = run([sys.executable, "-c", script, "proxy", "--engine", backend.url])
+    assert result.returncode == 1
+    assert result.stderr == "ucmctl: the proxy needs uvloop; pip install 'ucmd[proxy]'\n"

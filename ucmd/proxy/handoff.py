@@ -1,0 +1,85 @@
+"""The proxy's half of the hand-off: a prefill engine computes the prompt, and says where it is.
+
+What it says, vLLM's `kv_transfer_params`, goes to the decoder unread. If anything goes wrong the
+decoder gets the request as it came, and so any error that the client sees is the decoder's.
+"""
+
+import asyncio
+from collections import Counter
+
+import aiohttp
+import msgspec
+
+from ucmd.proxy.pool import Call, NoEngine, Pool, log
+from ucmd.proxy.prompt import Fields, Prompt, read_fields
+
+_PATHS = ("/v1/completions", "/v1/chat/completions")
+_PARAMS = "kv_transfer_params"
+_ONE_TOKEN = {"max_tokens": 1, "stream": False, _PARAMS: {"do_remote_decode": True}}
+_ABOUT_THE_REPLY = {
+    *("max_completion_tokens", "min_tokens", "stream_options"),
+    *("n", "best_of", "use_beam_search"),
+}
+_TROUBLES = {
+    "nothing_saved": "a prefill engine saved nothing: the prompt is shorter than a block, "
+    "or the engine lacks the ucmd connector or its daemon",
+    "refused": "a prefill engine answered with an error",
+    "timed_out": "a prefill took longer than --prefill-timeout",
+    "no_engine": "no prefill engine answered",
+}
+
+
+class HandOff:
+    def __init__(self, pool: Pool, timeout_seconds: float) -> None:
+        self.pool = pool
+        self.outcomes = Counter(dict.fromkeys(["handed_off", *_TROUBLES], 0))
+        self._timeout_seconds = timeout_seconds
+
+    async def prepare(self, call: Call, fields: Fields, prompt: Prompt) -> Call:
+        """Returns the call for the decoder."""
+        if call.target.partition("?")[0] not in _PATHS or not fields or _scores_prompt(fields):
+            return call
+        outcome, params = await self._prefill(call, fields, prompt)
+        self.outcomes[outcome] += 1
+        if params is not None:
+            return call._replace(body=msgspec.json.encode(fields | {_PARAMS: params}))
+        if self.outcomes[outcome] == 1:
+            log.warning(
+                "%s; decoders compute such prompts, and /health counts them", _TROUBLES[outcome]
+            )
+        return call
+
+    async def _prefill(
+        self, call: Call, fields: Fields, prompt: Prompt
+    ) -> tuple[str, msgspec.Raw | None]:
+        if not self.pool.is_up():
+            return "no_engine", None
+        kept = {name: value for name, value in fields.items() if name not in _ABOUT_THE_REPLY}
+        headers = call.headers.copy()
+        # The proxy reads this reply itself, and the client's rank is one of the decoder's.
+        for name in ("Accept", "Accept-Encoding", "X-data-parallel-rank"):
+            headers.popall(name, None)
+        call = call._replace(headers=headers, body=msgspec.json.encode(kept | _ONE_TOKEN))
+        try:
+            async with (
+                asyncio.timeout(self._timeout_seconds),
+                self.pool.send(call, prompt) as reply,
+            ):
+                body = await reply.read()
+        except TimeoutError:
+            return "timed_out", None
+        except (NoEngine, aiohttp.ClientError):
+            return "no_engine", None
+        if reply.status != 200:
+            return "refused", None
+        answer = read_fields(body)
+        return ("handed_off", answer[_PARAMS]) if _has(answer, _PARAMS) else ("nothing_saved", None)
+
+
+def _scores_prompt(fields: Fields) -> bool:
+    """The prompt's log-probabilities are not cached, so the decoder would compute it again."""
+    return _has(fields, "prompt_logprobs") or (_has(fields, "echo") and _has(fields, "logprobs"))
+
+
+def _has(fields: Fields, name: str) -> bool:
+    return name in fields and bytes(fields[name]) not in (b"null", b"false")

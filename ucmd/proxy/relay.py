@@ -1,0 +1,118 @@
+"""Answers a client: reads its request, has an engine serve it, and streams the reply back."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from ucmd.ipc.text import format_size
+from ucmd.proxy.handoff import HandOff
+from ucmd.proxy.pool import Call, NoEngine, Pool
+from ucmd.proxy.prompt import read_fields, read_prompt
+
+_STALL_SECONDS = 60
+# These describe one connection, or are set anew for the next.
+_NOT_PASSED_ON = frozenset(
+    {
+        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer"),
+        *("transfer-encoding", "upgrade", "host", "content-length", "expect"),
+    }
+)
+
+
+class Relay:
+    def __init__(self, pool: Pool, handoff: HandOff | None, max_body_bytes: int) -> None:
+        self._pool = pool
+        self._handoff = handoff
+        self._max_body_bytes = max_body_bytes
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """It is cancelled when the client hangs up, and that hangs up on the engine."""
+        path = request.path
+        if path == "/health":
+            return self._health()
+        # An engine's other paths administer it, and its API key does not guard them.
+        if not path.startswith("/v1/") or "/.." in path:
+            return _error(404, "the proxy serves only /v1/ and /health")
+        try:
+            body = await self._read_body(request)
+        except (TimeoutError, web.RequestPayloadError):
+            return _error(400, f"the body is malformed, or stalled for {_STALL_SECONDS} s")
+        if body is None:
+            limit = format_size(self._max_body_bytes)
+            return _error(413, f"the request is over the limit of {limit}; see --max-body")
+        call = Call(request.method, request.rel_url.raw_path_qs, _passed_on(request.headers), body)
+        fields = read_fields(body)
+        prompt = read_prompt(fields)
+        if self._handoff:
+            call = await self._handoff.prepare(call, fields, prompt)
+        try:
+            async with self._pool.send(call, prompt) as reply:
+                return await _pass_back(reply, request)
+        except NoEngine as error:
+            return _error(502, str(error))
+
+    async def _read_body(self, request: web.BaseRequest) -> bytes | None:
+        """None as soon as it is known to be too large."""
+        if (request.content_length or 0) > self._max_body_bytes:
+            return None
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        chunks = []
+        size = 0
+        while chunk := await _read_some(request.content):
+            size += len(chunk)
+            if size > self._max_body_bytes:
+                return None
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def _health(self) -> web.Response:
+        state: dict[str, Any] = {"engines": _describe(self._pool)}
+        if self._handoff:
+            state |= {"prefill": _describe(self._handoff.pool), "handoffs": self._handoff.outcomes}
+        return web.json_response(state, status=200 if self._pool.is_up() else 503)
+
+
+async def _read_some(body: aiohttp.StreamReader) -> bytes:
+    if (chunk := body.read_nowait()) or body.is_eof():
+        return chunk
+    async with asyncio.timeout(_STALL_SECONDS):
+        return await body.readany()
+
+
+async def _pass_back(reply: aiohttp.ClientResponse, request: web.BaseRequest) -> web.StreamResponse:
+    headers = _passed_on(reply.headers)
+    if reply.content.is_eof():  # It is all here, so it can leave in one write.
+        return web.Response(status=reply.status, headers=headers, body=reply.content.read_nowait())
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    response.content_length = reply.content_length
+    try:
+        await response.prepare(request)
+        while chunk := await reply.content.readany():
+            await response.write(chunk)
+    except (aiohttp.ClientError, ConnectionError):
+        # A reply that was cut short must not reach the client with a proper end.
+        if request.transport:
+            request.transport.close()
+    return response
+
+
+def _passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    return CIMultiDict([each for each in headers.items() if each[0].lower() not in _NOT_PASSED_ON])
+
+
+def _describe(pool: Pool) -> list[dict[str, Any]]:
+    names = ("url", "up", "in_flight", "requests")
+    return [{name: getattr(engine, name) for name in names} for engine in pool.engines]
+
+
+def _error(status: int, message: str) -> web.Response:
+    """In the shape that OpenAI clients read."""
+    error = {"message": message, "type": "proxy_error", "param": None, "code": status}
+    response = web.json_response({"error": error}, status=status)
+    response.force_close()  # Part of the request may be unread.
+    return response
