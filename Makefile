@@ -51,7 +51,7 @@ gpu-wheels:
 
 bench bench-quick: install
 	benchmarks/setup-peers
-	for name in peers cost page_size; do \
+	for name in peers cost page_size eviction; do \
 	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
 # The official vLLM on a CPU, in an environment of its own.

@@ -84,6 +84,37 @@ def test_opt_is_the_plain_model_and_no_policy_beats_it(requests, capacity):
         assert sum(hits(requests, policy, capacity)) <= sum(best)
 
 
+def plain_arc_hits(requests, capacity):
+    """ARC as published, with no tree: it may evict a block before its children."""
+    once, again, once_ghosts, again_ghosts = lists = {}, {}, {}, {}
+    target = total = 0
+    for blocks in (request["hash_ids"] for request in requests):
+        total += len(list(itertools.takewhile(lambda b: b in once or b in again, blocks)))
+        for block in reversed(blocks):
+            if block in once_ghosts:
+                target = min(target + max(len(again_ghosts) / len(once_ghosts), 1), capacity)
+            elif block in again_ghosts:
+                target = max(target - max(len(once_ghosts) / len(again_ghosts), 1), 0)
+            known = any(each.pop(block, False) for each in lists)
+            (again if known else once)[block] = True
+        while len(once) + len(again) > capacity:
+            side = 0 if len(once) > target or not again else 1
+            oldest = next(iter(lists[side]))
+            lists[side + 2][oldest] = lists[side].pop(oldest)
+        while len(once) + len(once_ghosts) > capacity:
+            del once_ghosts[next(iter(once_ghosts))]
+        while sum(map(len, lists)) > 2 * capacity:
+            del again_ghosts[next(iter(again_ghosts))]
+    return total
+
+
+@pytest.mark.parametrize("capacity", [200, 1000])
+def test_arc_is_within_a_point_of_the_plain_model(capacity):
+    requests = Traffic().mixed(20)
+    expected = plain_arc_hits(requests, capacity) / sum(len(each["hash_ids"]) for each in requests)
+    assert ratio(requests, "arc", capacity) == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("history", [None, 0, 4096])
 def test_unless_it_may_decline_a_policy_keeps_the_last_request_whole(policy, history):
@@ -139,6 +170,16 @@ def test_unicache_evicts_single_turn_output_first():
     ]
     assert hits(requests, "lru", 10)[-1] == 0
     assert hits(requests, "unicache", 10)[-1] == 4
+
+
+def test_unicache_keeps_a_task_that_is_quiet_for_a_while():
+    """The agent earns far more over a round, but only the other task has a hit in every ten."""
+    requests = []
+    for first in range(1000, 20_000, 1000):
+        requests += asks(range(50), range(50), task="agent")
+        for block in range(first, first + 80, 2):
+            requests += asks([100 if block % 20 == 0 else block, block + 1], task="rag")
+    assert hits(requests, "unicache", 70)[-42] == 50
 
 
 def mean_ratio(requests, policy, **options):
@@ -229,3 +270,19 @@ def test_adaptive_learns_from_stores_that_name_no_parent(start_daemon, start_eng
         for seed in itertools.islice(scan, 6):
             serve(list(prompt(seed, 10)))
     assert hit == 20
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_policy_serves_the_ssd_tier_across_a_restart(start_daemon, start_engine, drive, policy):
+    flags = "--ssd", f"{drive}:8M", "--policy", policy
+    for seeds in (range(8), range(8, 16)):
+        daemon = start_daemon(*flags, dram="2M")
+        engine = start_engine(daemon.socket)
+        for seed in seeds:
+            assert engine.store(prompt(seed, 24)) == 24
+            ssd = daemon.flush()
+        # Every block on the drive is still a hit, so no prefix has lost its head before its tail.
+        kept = [engine.load(prompt(seed, 24)) for seed in range(16)]
+        assert sum(kept) == ssd["blocks"] > 100
+        assert kept[seeds[-1]] == 24
+        daemon.end()

@@ -10,7 +10,9 @@ namespace {
 using Ticks = std::chrono::duration<int64_t, std::ratio<1, 16>>;
 
 constexpr uint64_t kRequestsPerStep = 10;
-constexpr double kDeepestUsefulBlock = 2048;
+// Ten requests are too few to judge a task by: one with no hit among them would lose all it has.
+constexpr double kHitsKeptPerStep = 0.99;
+constexpr double kLastLengthWeight = 0.01;
 constexpr double kSingleTurnSeconds = 600;
 
 double lognormal_survival(double seconds, double mu, double sigma) {
@@ -21,7 +23,9 @@ double lognormal_survival(double seconds, double mu, double sigma) {
 }  // namespace
 
 UniCache::UniCache(const BlockIndex& index)
-    : index_(index), tasks_{{}, {"chat"}, {"agent"}}, queues_(index, kMaxQueues) {}
+    : index_(index),
+      tasks_{{}, {"rag"}, {"single-turn"}, {"agent"}, {"chat"}},
+      queues_(index, kMaxQueues) {}
 
 void UniCache::set_time(Time now) {
   now_ = std::chrono::duration_cast<Ticks>(now.time_since_epoch()).count();
@@ -57,8 +61,12 @@ void UniCache::offered(const Stretch& stretch, const StoreHints& hints) {
         block.parent == kNone ? stretch.keys_before + i : usage_[block.parent].depth + 1;
     usage_[stretch.blocks[i]] = {
         .depth = static_cast<uint16_t>(std::min<size_t>(depth, UINT16_MAX)),
-        .queue = decoded && queue >= kFirstSingleTurn ? uint8_t{kDecoded} : queue};
+        .queue = decoded && single_turn(queue) ? uint8_t{kDecoded} : queue};
   }
+  if (stretch.keys_after > 0) return;
+  const double length = usage_[stretch.blocks.back()].depth + 1;
+  double& usual = tasks_[queue].usual_blocks;
+  usual = usual == 0 ? length : std::lerp(usual, length, kLastLengthWeight);
 }
 
 void UniCache::added(BlockId block, uint64_t bytes) {
@@ -82,23 +90,25 @@ void UniCache::removed(BlockId block) {
 void UniCache::touch(BlockId block) {
   Usage& usage = usage_[block];
   usage.used_at = now_;
-  const uint64_t shallowness = usage.queue >= kFirstSingleTurn ? UINT16_MAX - usage.depth : 0;
+  const uint64_t shallowness = single_turn(usage.queue) ? UINT16_MAX - usage.depth : 0;
   queues_.place(block, usage.queue, shallowness << 48 | touches_++);
 }
 
 double UniCache::score(BlockId block) const {
   const Usage& usage = usage_[block];
   const double age = std::chrono::duration<double>(Ticks(now_ - usage.used_at)).count();
-  if (usage.queue == kChat) return lognormal_survival(age, 4.77, 1.279);
   if (usage.queue == kAgent) return lognormal_survival(age, 1.81, 1.092);
-  return std::max(1 - usage.depth / kDeepestUsefulBlock, 0.0) * std::exp(-age / kSingleTurnSeconds);
+  if (!single_turn(usage.queue)) return lognormal_survival(age, 4.77, 1.279);
+  // The paper divides by a constant, but blocks here may hold any number of tokens.
+  const double offset = usage.depth / std::max(tasks_[usage.queue].usual_blocks, 1.0);
+  return std::max(1 - offset, 0.0) * std::exp(-age / kSingleTurnSeconds);
 }
 
 BlockId UniCache::victim() {
   BlockId victim = queues_.lowest(kDecoded);
   if (victim != kNone) return victim;
   double lowest = INFINITY;
-  for (size_t queue = kChat; queue < tasks_.size(); ++queue) {
+  for (size_t queue = kDecoded + 1; queue < tasks_.size(); ++queue) {
     const BlockId nominee = queues_.lowest(queue);
     if (nominee == kNone) continue;
     const double weighted = tasks_[queue].weight * score(nominee);
@@ -111,7 +121,7 @@ BlockId UniCache::victim() {
 void UniCache::reweigh() {
   std::vector<Task*> active;
   double total_efficiency = 0;
-  for (Task& task : std::span(tasks_).subspan(kChat)) {
+  for (Task& task : std::span(tasks_).subspan(kDecoded + 1)) {
     if (task.bytes <= 0) continue;
     active.push_back(&task);
     total_efficiency += task.hits / task.bytes;
@@ -121,7 +131,7 @@ void UniCache::reweigh() {
   for (Task* task : active) {
     const double relative = task->hits / task->bytes / (total_efficiency / active.size());
     task->weight = 0.1 * task->weight + 0.9 * std::pow(relative, 5);
-    task->hits = 0;
+    task->hits *= kHitsKeptPerStep;
     sum += task->weight;
     sum_of_squares += task->weight * task->weight;
   }

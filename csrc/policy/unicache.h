@@ -10,9 +10,9 @@ namespace ucmd {
 // UniCache (POMACS 2026), on leaves.
 //
 // Each task has a queue, which nominates one block. A fixed formula scores it by its age in
-// seconds, and a weight that follows the queue's hits per byte scales the score. The labels "chat",
-// "agent" and none are multi-turn tasks. Any other is single-turn, and its decode output goes
-// first.
+// seconds, and a weight that follows the queue's hits per byte scales the score. The labels "rag"
+// and "single-turn" are single-turn tasks, whose decode output goes first. "agent" has an agent's
+// pace, and any other label, or none, a chat's.
 class UniCache final : public Policy {
  public:
   explicit UniCache(const BlockIndex& index);
@@ -26,7 +26,7 @@ class UniCache final : public Policy {
   BlockId victim() override;
 
  private:
-  enum Queue : uint8_t { kDecoded, kChat, kAgent, kFirstSingleTurn };
+  enum Queue : uint8_t { kDecoded, kRag, kSingleTurn, kAgent, kChat };
   static constexpr size_t kMaxQueues = 16;  // Further labels share the last.
 
   struct Task {
@@ -34,6 +34,7 @@ class UniCache final : public Policy {
     double weight = 1;
     double hits = 0;
     double bytes = 0;
+    double usual_blocks = 0;  // The smoothed length of its prompts.
   };
   struct Usage {
     uint32_t used_at = 0;  // In sixteenths of a second. Ages are differences, so it may wrap.
@@ -42,6 +43,7 @@ class UniCache final : public Policy {
     uint8_t queue = kChat;
   };
 
+  static bool single_turn(size_t queue) { return queue < kAgent; }
   uint8_t queue_for(std::string_view label);
   void set_time(Time now);
   void touch(BlockId block);
