@@ -80,6 +80,7 @@ def test_the_form_of_a_file_does_not_change_the_result(trace, rewrite):
     [
         (b'{"hash_ids": [1, 2', "not JSON"),
         (b"\xff\xfe", "not JSON"),
+        (b"[", "one request to a line"),
         (b"[1, 2]", "not a JSON object"),
         (b'{"timestamp": 3}', "needs hash_ids"),
         (b'{"hash_ids": [1, "2"]}', "'2', which is not an integer"),

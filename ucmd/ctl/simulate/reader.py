@@ -61,7 +61,8 @@ def _parse(line: str) -> dict[str, Any]:
         if "\0" in line:
             raise ValueError("it is not UTF-8 text; save the trace as UTF-8") from None
         problem = error.msg.removesuffix(" at")
-        raise ValueError(f"it is not JSON ({problem} at column {error.pos + 1})") from None
+        where = f"{problem} at column {error.pos + 1}"
+        raise ValueError(f"it is not JSON ({where}); a trace has one request to a line") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(request, dict):
