@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import signal
+import subprocess
 import tempfile
 import time
 from array import array
@@ -17,7 +18,7 @@ from sglang.srt.mem_cache.utils import get_storage_hash_str
 
 from engines.sglang.models import PAGE, SLIDING, prompt, save_model
 from engines.sglang.server import Server
-from support.daemon import Daemon, eventually
+from support.daemon import UCMCTL, Daemon, eventually
 from ucmd import Client, Namespace, block_layout
 
 TOLERANCE = 1e-4
@@ -100,6 +101,21 @@ def test_the_next_turn_on_another_server_reuses_the_reply(host):
     own = first.generate(turn + prompt(20, 2))
     assert own.details["device"] == 80
     assert warm.distance(own) < TOLERANCE
+
+
+def test_the_daemon_learns_a_requests_task_and_its_generated_pages(host, tmp_path, cleanups):
+    daemon, first, _ = host
+    command = [*UCMCTL, "trace", tmp_path / "trace.jsonl", "--socket", daemon.socket]
+    recorder = cleanups.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))
+    cleanups.callback(recorder.kill)
+    assert b"Recording" in recorder.stderr.readline()
+    stored(daemon, first, prompt(46, 8), new_tokens=4, session_id="ucmd_task=agent;user-7")
+    recorder.send_signal(signal.SIGINT)
+    assert recorder.wait(30) == 0
+    requests = [json.loads(line) for line in (tmp_path / "trace.jsonl").read_text().splitlines()]
+    labelled = [each for each in requests if "task" in each]  # The rest are this test's lookups.
+    assert {each["task"] for each in labelled} == {"agent"}
+    assert sum(each["decoded_blocks"] for each in labelled) == 1
 
 
 def test_on_default_settings_a_shared_prefix_hits_under_a_different_suffix(host):
