@@ -29,14 +29,15 @@ Row = tuple[str, ...]
 
 
 def fio_speed(file: Path, workload: Workload, direction: str) -> float:
-    """The best of several ways to go through the file in order. In GB/s."""
-    speeds = []
+    """The best of several ways to go through the file in order, once each is warm. In GB/s."""
+    speeds, milliseconds = [], max(workload.total_bytes >> 20, 100)
     for engine, jobs, depth in _FIO_WAYS:
         share = workload.total_bytes // jobs
         options = (
             f"--name=peer --direct=1 --end_fsync=1 --rw={direction} --bs={workload.block_bytes} "
             f"--ioengine={engine} --numjobs={jobs} --iodepth={depth} --size={share} "
-            f"--offset_increment={share} --thread --group_reporting --output-format=json"
+            f"--offset_increment={share} --thread --group_reporting --output-format=json "
+            f"--time_based --ramp_time={milliseconds // 2}ms --runtime={milliseconds}ms"
         )
         command = ["fio", f"--filename={file}", *options.split()]
         report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
@@ -98,13 +99,16 @@ def copy_rows(workload: Workload, passes: int) -> Iterator[Row]:
         contextlib.closing(Worker(Engine, daemon.socket, workload)) as engine,
     ):
         file, speeds = daemon.socket.with_name("fio"), []
-        for number in range(passes + 2):
+        # A file system is slower at a block's first write, so both sides fill their files first.
+        fio_speed(file, workload, "write")
+        for number in range(2):
+            engine.call("store", passes + number)
+        for number in range(passes):
             write = engine.call("store", number), fio_speed(file, workload, "write")
             daemon.kill()  # A memfd arena dies with it, so every byte must come from the drive.
             daemon.start()
             speeds.append([(engine.call("load", number), fio_speed(file, workload, "read")), write])
-    # Both sides' first writes are to blocks that the file system has yet to mark as written.
-    medians = np.median(speeds[2:], axis=0)
+    medians = np.median(speeds, axis=0)
     for work, (ours, fio), target in zip(
         ("SSD into tensors", "Tensors onto SSD"),
         medians,
