@@ -40,11 +40,12 @@ class Arena:
     locked: bool
     numa: NumaPlacement | None
 
-    def view(self) -> memoryview:
-        """It keeps the arena mapped, since a drive's threads copy until the process ends."""
-        memory = (ctypes.c_uint8 * self.plan.size).from_address(self.mapping.address)
-        vars(memory)["owner"] = self.mapping
-        return memoryview(memory).cast("B")
+
+def view_of(mapping: _native.Mapping) -> memoryview:
+    """It keeps the arena mapped, since a store's threads copy until the process ends."""
+    memory = (ctypes.c_uint8 * mapping.size).from_address(mapping.address)
+    vars(memory)["owner"] = mapping
+    return memoryview(memory).cast("B")
 
 
 def create_arena(plan: ArenaPlan, segments: NamedSegments, numa: str) -> Arena:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ucmd.ipc.client import Client
 
 _MISS = (0, 0, b"")
+_NAP_SECONDS = 0.02
 
 
 class Match(NamedTuple):
@@ -71,6 +72,22 @@ class KVCache:
             lengths = [n for i, n in enumerate(lengths) if usable[i >> 3] >> (i & 7) & 1]
         return Match(lengths, start + longest, hold or None)
 
+    def fetch(self, keys: Sequence[bytes], wait: bool = True) -> bool:
+        """Brings what this host lacks from the daemon's shared stores, for a lookup to find.
+
+        Returns True once that has ended or passed its deadline, which with no stores is at once.
+        With `wait=False` it never blocks, so call it until it does.
+        """
+        _check_length(keys)
+        session = self._session()
+        if session is None or not session.has_stores():
+            return True
+        hashes = native_keys(keys)
+        while session.poll_stores(self._spec, hashes, _NAP_SECONDS if wait else 0):
+            if not wait:
+                return False
+        return True
+
     def renew(self, hold: int | None) -> bool:
         """Gives a hold a new lifetime. Returns False if it had ended."""
         session = self._session()
@@ -120,10 +137,7 @@ class KVCache:
         return session
 
     def _ask(self, keys: Sequence[bytes], hold_until_used: bool) -> tuple[int, int, bytes]:
-        if len(keys) > _native.MAX_LOOKUP_KEYS:
-            raise ValueError(
-                f"a lookup takes at most {_native.MAX_LOOKUP_KEYS} keys, not {len(keys)}"
-            )
+        _check_length(keys)
         session = self._session()
         if session is None:
             return _MISS
@@ -171,6 +185,11 @@ class KVCache:
         if len(ids) != len(self._groups) or not all(map(_is_list, ids)):
             raise ValueError(f"block_ids needs a list for each of the {len(self._groups)} groups")
         return [_as_list(group_ids) for group_ids in ids]
+
+
+def _check_length(keys: Sequence[bytes]) -> None:
+    if len(keys) > _native.MAX_LOOKUP_KEYS:
+        raise ValueError(f"a lookup takes at most {_native.MAX_LOOKUP_KEYS} keys, not {len(keys)}")
 
 
 def _is_list(values: Any) -> bool:

@@ -19,7 +19,7 @@ from support.mid_copy import (
     pause_in_mid_copy,
     store_until_told,
 )
-from ucmd.backends.arena import create_arena
+from ucmd.backends.arena import create_arena, view_of
 from ucmd.backends.arena_plan import plan_arena
 from ucmd.backends.segments import NamedSegments
 
@@ -161,7 +161,7 @@ def test_models_that_are_only_on_ssd_leave_room_in_the_table(start_daemon, start
 
 def _use_a_view_alone(pipe, socket):
     plan = plan_arena(2 << 20, 4096, "memfd", False)
-    view = create_arena(plan, NamedSegments(socket), "off").view()
+    view = view_of(create_arena(plan, NamedSegments(socket), "off").mapping)
     view[-1] = 7
     return view[-1]
 

@@ -83,7 +83,42 @@ class RingServer:
         self, volume: int, writing: bool, arena: memoryview, /
     ) -> tuple[int, list[tuple[bytes, list[memoryview], list[tuple[int, int]]]]]:
         """Waits for (a job's id, its records)."""
-    def finish_job(self, job: int, checksums: Sequence[int | None], /) -> None: ...
+    def finish_job(
+        self, job: int, checksums: Sequence[int | None], pages: Sequence[int], /
+    ) -> None: ...
+    def share(self, stores: int, probe_seconds: float, /) -> None: ...
+    def next_probe(self) -> int: ...
+    def probe_wants(self, probe: int, /) -> tuple[Any, bytes, bytes, float] | None:
+        """Returns (the namespace, its keys, a flag for each group and key here, seconds left)."""
+    def end_probe(self, probe: int, /) -> None: ...
+    def await_offers(self, store: int, seconds: float, /) -> bool: ...
+    def take_offers(self, store: int, /) -> tuple[list[Any], bytes, int]:
+        """Returns (namespaces, entry keys, how many offers have now been taken)."""
+    def offer_everything(self, store: int, /) -> None: ...
+    def offer_counts(self, store: int, /) -> tuple[int, int]:
+        """Returns how many blocks were (offered, evicted before they were taken)."""
+
+# A courier's use of the arena
+
+def borrow_pages(
+    session: Session,
+    space: NamespaceSpec,
+    group: int,
+    shard: int,
+    keys: bytes,
+    first: int,
+    count: int,
+    max_bytes: int,
+    probe: int | None,
+    /,
+) -> tuple[int, int, bool, list[tuple[int, int, int]]]:
+    """Reserves for a probe, or else acquires. Returns (grant, blocks, busy, extents).
+
+    An extent is (its block's position from `first`, offset, size).
+    """
+
+def return_pages(session: Session, grant: int, filled: int, /) -> int:
+    """Ends a grant, and publishes its first `filled` blocks. Returns how many it did."""
 
 # The simulator
 
@@ -149,6 +184,11 @@ class Session:
         self, space: NamespaceSpec, keys: bytes | list[bytes], hold_until_used: bool, /
     ) -> tuple[int, int, int, bytes]:
         """Returns (fault, longest length, hold, bitmap of usable lengths)."""
+    def has_stores(self) -> bool: ...
+    def poll_stores(
+        self, space: NamespaceSpec, keys: bytes | list[bytes], nap_seconds: float, /
+    ) -> bool:
+        """Returns whether the shared stores are still being asked."""
     def renew(self, hold: int, /) -> bool: ...
     def drop_hold(self, hold: int, /) -> None: ...
     def hung_up(self) -> bool: ...

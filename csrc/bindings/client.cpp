@@ -28,6 +28,19 @@ auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle 
                         nb::bytes(result.usable.data(), result.usable.size()));
 }
 
+bool poll_stores(const Handle<Session>& session, const SpaceHandle& space, nb::handle keys,
+                 double patience_seconds) {
+  const std::vector<Hash> hashes = keys_from(keys);
+  try {
+    std::optional<ReleasedGil> unlocked;
+    return session->poll_stores(*space.shared, hashes, from_seconds(patience_seconds), [&] {
+      if (!unlocked) unlocked.emplace();
+    });
+  } catch (const Unanswered&) {
+    return false;  // The lookup that follows reports the fault.
+  }
+}
+
 Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb::handle keys,
                          const nb::list& block_ids, nb::handle parent, std::string_view task,
                          uint32_t decoded) {
@@ -114,6 +127,8 @@ void bind_session(nb::module_& module) {
                                                        from_seconds(timeout))};
            })
       .def("match", &match)
+      .def("has_stores", [](Self& self) { return self->has_stores(); })
+      .def("poll_stores", &poll_stores)
       .def(
           "renew",
           [](Self& self, uint64_t hold) {

@@ -113,6 +113,7 @@ void bind_server(nb::module_& module) {
 
   nb::class_<RingServer> server(module, "RingServer");
   bind_lower(module, server);
+  bind_shared(module, server);
   server
       .def(
           "__init__",

@@ -31,6 +31,7 @@ Cache::Cache(const CacheOptions& options)
       holds_(dram(), lower_ ? &lower_->volumes.tier() : nullptr, options.hold_lifetime),
       matcher_(dram(), lower()),
       requests_(dram(), lower_ ? &lower_->volumes.tier() : nullptr),
+      hold_lifetime_(options.hold_lifetime),
       grant_lifetime_(options.grant_lifetime) {
   dram().on_withdraw = [this](const Block& block, const Entry& entry) {
     namespaces_.entry_removed(entry.key, &Namespace::dram);
@@ -83,8 +84,12 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
   }
   const auto below = matcher_.use_lower(space, keys, now);
   requests_.looked_up(space, keys, matcher_, request.flags & kUncounted, now);
-  if (longest == 0) return;
-  holds_.add(matcher_.use(space), below, request.flags & kHoldUntilUsed ? client.id : kNone, now);
+  if (longest > 0) {
+    const auto hits = matcher_.use(space);
+    holds_.add(hits, below, request.flags & kHoldUntilUsed ? client.id : kNone, now);
+    if (outbox_) outbox_->hit(hits, now);
+  }
+  if (probes_ && !(request.flags & kUncounted)) probes_->looked_up(space, keys, longest, now);
 }
 
 Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
@@ -121,6 +126,7 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   }
   Grant grant{.storing = storing,
               .hurried = hurried,
+              .courier = request.flags & kCourier ? std::optional(request.probe) : std::nullopt,
               .block_bytes = chain.block_bytes(),
               .deadline = now + grant_lifetime_};
   GrantBuilder builder(client, request, chain, std::move(reachable), grant);
@@ -128,11 +134,13 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   const uint32_t built = grant.count;
   grant.describe(placements);
   if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
-  if (lower_) verdict = consult_lower(chain, grant, verdict);
-  if (grant.storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
+  if (lower_ && (storing || !grant.courier)) verdict = consult_lower(chain, grant, verdict);
+  if (!grant.courier) {
+    if (storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
+    requests_.granted(client.id, chain, grant);
+  }
 
   const Reply reply{verdict, grant.count};
-  requests_.granted(client.id, chain, grant);
   if (grant.count > 0) {
     // Other shards may have yet to load, so no one shard's transfer uses a hold up.
     if (groups[0].shard_bytes.size() == 1) holds_.transferred(client.id, grant.stakes[0].claims);
@@ -156,17 +164,26 @@ Verdict Cache::consult_lower(const Chain& chain, const Grant& grant, Verdict ver
   return verdict == Verdict::kEnd && pending ? Verdict::kPending : verdict;
 }
 
-uint32_t Cache::commit(Attachment& client, uint64_t grant_id) {
-  const auto found = client.grants.find(grant_id);
+uint32_t Cache::commit(Attachment& client, const Request& request, Time now) {
+  const auto found = client.grants.find(request.id);
   if (found == client.grants.end()) throw ProtocolError("no such grant");
   Grant& grant = found->second;
+  if (grant.courier) grant.truncate(std::min(grant.count, request.transfer_keys));
   if (!grant.storing) {
     count(client, &Traffic::loaded_blocks, grant.count);
     count(client, &Traffic::loaded_bytes, uint64_t{grant.count} * grant.block_bytes);
   }
   const uint32_t in_place = grant.stale() ? 0 : publish(client, grant);
-  release(client, grant_id);
+  if (outbox_ && grant.storing) share_published(grant, now);
+  release(client, request.id);
   return in_place;
+}
+
+void Cache::share_published(const Grant& grant, Time now) {
+  const std::vector<BlockId>& blocks = grant.stakes[0].claims;
+  if (!grant.courier) return outbox_->stored(blocks, now);
+  outbox_->fetched(blocks, now);
+  probes_->arrived(*grant.courier, blocks);
 }
 
 uint32_t Cache::publish(Attachment& client, Grant& grant) {
@@ -186,6 +203,7 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
         }
       } else if (dram().publish(stake.claims[pin.position], pin.entry)) {
         namespaces_.entry_added(dram().entries()[pin.entry].key, &Namespace::dram);
+        if (grant.courier) continue;
         count(client, &Traffic::stored_blocks, 1);
         count(client, &Traffic::stored_bytes, grant.block_bytes);
       } else {
@@ -216,7 +234,13 @@ Time Cache::expire(Time now) {
       }
     }
   }
-  return std::min(next_stale_grant_, holds_.expire(now));
+  return std::min(
+      {next_stale_grant_, holds_.expire(now), probes_ ? probes_->expire(now) : Time::max()});
+}
+
+void Cache::share(size_t stores, Duration probe_deadline) {
+  probes_ = std::make_unique<Probes>(dram(), lower(), probe_deadline, hold_lifetime_);
+  outbox_ = std::make_unique<Outbox>(stores, dram(), namespaces_);
 }
 
 void Cache::add_pool(Place place, const TierOptions& options) {

@@ -9,6 +9,8 @@
 #include "cache/holds.h"
 #include "cache/matcher.h"
 #include "cache/requests.h"
+#include "shared/outbox.h"
+#include "shared/probes.h"
 
 namespace ucmd {
 
@@ -61,6 +63,10 @@ class Cache {
              Answer answer) {
     Namespace& space = space_of(client, request);
     const uint32_t longest = matcher_.run(space, keys);
+    if (request.flags & kPolling) {
+      const bool pending = probes_ && probes_->poll(space, keys, longest, now);
+      return answer(Reply{pending ? Verdict::kPending : Verdict::kEnd}, std::span<const uint8_t>());
+    }
     answer(Reply{.count = longest, .id = longest > 0 ? holds_.next_id() : 0}, matcher_.usable());
     record_match(client, space, request, keys, longest, now);
   }
@@ -68,11 +74,13 @@ class Cache {
   Reply grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
               std::vector<Placement>& placements);
   // Returns how many of the grant's leading blocks are in place.
-  uint32_t commit(Attachment& client, uint64_t grant_id);
+  uint32_t commit(Attachment& client, const Request& request, Time now);
   void release(Attachment& client, uint64_t grant_id);
   // Ends holds and makes grants stale as they fall due. Returns when to call again.
   Time expire(Time now);
 
+  // Turns on the shared stores, before any client attaches.
+  void share(size_t stores, Duration probe_deadline);
   void add_pool(Place place, const TierOptions& options);
   // No grant names the pool from now on.
   void disable_pool(Place place);
@@ -81,6 +89,8 @@ class Cache {
   Recorder& recorder() { return requests_.recorder(); }
   Tier* tier(Place place) { return place < kMaxPlaces ? tiers_[place].get() : nullptr; }
   LowerTier* lower() { return lower_.get(); }
+  Probes* probes() { return probes_.get(); }
+  Outbox* outbox() { return outbox_.get(); }
   Adoption& adoption() { return adoption_; }
   Namespaces& namespaces() { return namespaces_; }
   const std::map<AttachmentId, Attachment>& attachments() const { return attachments_; }
@@ -93,6 +103,7 @@ class Cache {
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, uint32_t longest, Time now);
   Verdict consult_lower(const Chain& chain, const Grant& grant, Verdict verdict);
+  void share_published(const Grant& grant, Time now);
   uint32_t publish(Attachment& client, Grant& grant);
 
   std::array<std::unique_ptr<Tier>, kMaxPlaces> tiers_;
@@ -103,6 +114,9 @@ class Cache {
   Holds holds_;
   Matcher matcher_;
   Requests requests_;
+  std::unique_ptr<Probes> probes_;  // Both are null with no shared store.
+  std::unique_ptr<Outbox> outbox_;
+  Duration hold_lifetime_;
   Duration grant_lifetime_;
   Time next_stale_grant_ = Time::max();
   std::map<AttachmentId, Attachment> attachments_;

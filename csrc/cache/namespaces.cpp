@@ -34,12 +34,17 @@ void Namespaces::close(Namespace& space) {
   forget_if_unused(space);
 }
 
+const Namespace* Namespaces::find(const Hash& digest) const {
+  const auto found = by_digest_.find(digest);
+  return found == by_digest_.end() ? nullptr : &found->second;
+}
+
 const Namespace* Namespaces::vouch_for(const EntryKey& key) const {
-  const auto found = by_digest_.find(key.space);
-  if (found == by_digest_.end() || key.group >= found->second.spec.groups.size()) return nullptr;
-  const auto& shard_bytes = found->second.spec.groups[key.group].shard_bytes;
+  const Namespace* space = find(key.space);
+  if (space == nullptr || key.group >= space->spec.groups.size()) return nullptr;
+  const auto& shard_bytes = space->spec.groups[key.group].shard_bytes;
   const bool fits = key.shard < shard_bytes.size() && key.bytes == shard_bytes[key.shard];
-  return fits && key.bytes > 0 ? &found->second : nullptr;
+  return fits && key.bytes > 0 ? space : nullptr;
 }
 
 void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {

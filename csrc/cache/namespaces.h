@@ -36,6 +36,7 @@ class Namespaces {
   Namespace& open(NamespaceSpec spec, EntryId note = kNone);
   void close(Namespace& space);
   const Namespace& of(const EntryKey& key) const { return by_digest_.at(key.space); }
+  const Namespace* find(const Hash& digest) const;
   // The namespace of a key that was read back from storage, or null if none has such an entry.
   const Namespace* vouch_for(const EntryKey& key) const;
   void entry_added(const EntryKey& key, Usage Namespace::* tier);

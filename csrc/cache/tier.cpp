@@ -85,18 +85,33 @@ EntryId Tier::create(const EntryKey& key, uint8_t volume) {
 
 EntryId Tier::create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents) {
   extents_.clear();
+  uint64_t pages = 0;
   for (const Extent& extent : extents) {
     if (!volumes_[volume].take_exactly(extent)) break;
     extents_.push_back(extent);
+    pages += extent.count;
   }
-  return record(key, volume);
+  return record(key, volume,
+                extents_.size() == extents.size() && pages > 0 && pages <= pages_for(key.bytes));
 }
 
-// Gives the pages in `extents_` to a new entry, or back if they are not what it needs.
-EntryId Tier::record(const EntryKey& key, uint8_t volume) {
-  uint64_t pages = 0;
-  for (const Extent& extent : extents_) pages += extent.count;
-  const EntryId entry = pages == pages_for(key.bytes) ? entries_.add(key, extents_) : kNone;
+EntryId Tier::shrink(EntryId id, uint32_t pages) {
+  const EntryKey key = entries_[id].key;
+  const uint8_t volume = entries_[id].volume;
+  std::vector<Extent> kept;
+  entries_.for_each_extent(id, [&](Extent extent) {
+    if (pages > 0) kept.push_back({extent.first, std::min(extent.count, pages)});
+    pages -= std::min(extent.count, pages);
+  });
+  take_back(id);
+  id = create_at(key, volume, kept);  // It needs no page and no record that was not just freed.
+  lend(id);
+  return id;
+}
+
+// Gives the pages in `extents_` to a new entry, or else back.
+EntryId Tier::record(const EntryKey& key, uint8_t volume, bool acceptable) {
+  const EntryId entry = acceptable ? entries_.add(key, extents_) : kNone;
   if (entry == kNone) {
     for (const Extent& extent : extents_) volumes_[volume].give_back(extent);
   } else {

@@ -81,8 +81,11 @@ class Tier {
   bool make_room(uint64_t pages, BlockId newcomer = kNone);
   // Creates an entry in free pages, or returns kNone if there are too few.
   EntryId create(const EntryKey& key, uint8_t volume = 0);
-  // Creates an entry in these very pages, or returns kNone if it cannot have them.
+  // Creates an entry in these very pages, or returns kNone if it cannot have them. They are fewer
+  // than its size if it is compressed.
   EntryId create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents);
+  // Frees all but the first pages of an entry that is lent and unlisted. Returns its new id.
+  EntryId shrink(EntryId entry, uint32_t pages);
   // Returns false, and changes nothing, if the block already has that shard.
   bool publish(BlockId block, EntryId entry);
   void pin(EntryId entry, Owners owner);
@@ -98,7 +101,7 @@ class Tier {
   void count_load() { ++stats_.loaded_blocks; }
 
  private:
-  EntryId record(const EntryKey& key, uint8_t volume);
+  EntryId record(const EntryKey& key, uint8_t volume, bool acceptable = true);
   void settle(BlockId block);
   void destroy_if_unused(EntryId entry);
 

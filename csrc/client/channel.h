@@ -35,6 +35,7 @@ class Channel {
   Channel(int rings_descriptor, int doorbell_descriptor, Duration timeout);
 
   Duration timeout() const { return timeout_; }
+  bool has_stores() const { return shared_.has_stores.load(); }
   bool hung_up() const { return shared_.hung_up.load() != 0; }
   void hang_up();
   // Read it before a call, and wait for it to change if the verdict is kPending.

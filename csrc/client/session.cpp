@@ -29,7 +29,18 @@ MatchResult Session::match(const NamespaceSpec& space, std::span<const Hash> key
   }
   request.op = Op::kMatch;
   auto [reply, usable] = channel_.call(request, std::as_bytes(keys), before_sleep);
-  return {reply.count, reply.id, std::move(usable)};
+  return {reply.count, reply.id, std::move(usable), reply.verdict == Verdict::kPending};
+}
+
+bool Session::poll_stores(const NamespaceSpec& space, std::span<const Hash> keys, Duration patience,
+                          const BeforeSleep& before_sleep) {
+  const uint32_t before = progress().load();
+  const bool pending = match(space, keys, kPolling, before_sleep).pending;
+  if (pending && patience > Duration::zero()) {
+    before_sleep();
+    futex_wait(progress(), before, patience);
+  }
+  return pending;
 }
 
 bool Session::renew(uint64_t hold) {
@@ -56,10 +67,11 @@ Channel::Answer Session::grant(const NamespaceSpec& space, Request& request,
   }
 }
 
-uint32_t Session::commit(uint64_t grant) {
+uint32_t Session::commit(uint64_t grant, uint32_t courier_filled) {
   const auto lock = channel_.lock({});
   try {
-    return channel_.call({.op = Op::kCommit, .id = grant}, {}, {}).reply.count;
+    return channel_.call({.op = Op::kCommit, .id = grant, .transfer_keys = courier_filled}, {}, {})
+        .reply.count;
   } catch (const Unanswered& unanswered) {
     if (!unanswered.sent) channel_.post({.op = Op::kRelease, .id = grant});
     throw;

@@ -26,6 +26,7 @@ struct MatchResult {
   uint32_t longest;
   uint64_t hold;
   std::vector<std::byte> usable;  // See Matcher::usable.
+  bool pending;                   // Only with kPolling.
 };
 
 // One attachment to one daemon, as the client sees it. Calls throw Unanswered.
@@ -36,16 +37,20 @@ class Session {
 
   uint32_t page_bytes() const { return page_bytes_; }
   Duration timeout() const { return channel_.timeout(); }
+  bool has_stores() const { return channel_.has_stores(); }
   bool hung_up() const { return channel_.hung_up(); }
   const std::atomic<uint32_t>& progress() const { return channel_.progress(); }
 
   MatchResult match(const NamespaceSpec& space, std::span<const Hash> keys, uint16_t flags,
                     const BeforeSleep& before_sleep = {});
+  // Returns whether the shared stores are still being asked, after a nap of `patience` if they are.
+  bool poll_stores(const NamespaceSpec& space, std::span<const Hash> keys, Duration patience,
+                   const BeforeSleep& before_sleep);
   bool renew(uint64_t hold);
   void drop_hold(uint64_t hold);
   // Sends a kAcquire or a kReserve, and sets its id. A grant that comes too late is released.
   Channel::Answer grant(const NamespaceSpec& space, Request& request, std::span<const Hash> keys);
-  uint32_t commit(uint64_t grant);
+  uint32_t commit(uint64_t grant, uint32_t courier_filled = 0);
   // Ends a grant with a kCommit or a kRelease, without waiting.
   void end_grant(Op op, uint64_t grant);
 

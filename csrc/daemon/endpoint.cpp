@@ -9,7 +9,9 @@ Endpoint::Endpoint(Cache& cache, Attachment& client, int rings_descriptor, int d
       mapping_(rings_descriptor, sizeof(SharedRings)),
       shared_(*reinterpret_cast<SharedRings*>(mapping_.data())),
       requests_(shared_.requests),
-      replies_(shared_.replies) {}
+      replies_(shared_.replies) {
+  shared_.has_stores = cache.probes() != nullptr;
+}
 
 void Endpoint::serve_one(Time now) {
   try {
@@ -56,11 +58,10 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
     case Op::kAcquire:
     case Op::kReserve: {
       const Reply reply = cache_.grant(client_, request, array_of<Hash>(body), now, placements_);
-      pending_ |= reply.verdict == Verdict::kPending;
       return answer(reply, std::as_bytes(std::span(placements_)));
     }
     case Op::kCommit: {
-      const uint32_t in_place = cache_.commit(client_, request.id);
+      const uint32_t in_place = cache_.commit(client_, request, now);
       if (!(request.flags & kNoReply)) answer({.count = in_place});
       return;
     }
@@ -78,6 +79,7 @@ std::span<const Hash> Endpoint::gather_keys(const Request& request, std::span<co
 }
 
 void Endpoint::answer(const Reply& reply, std::span<const std::byte> body) {
+  pending_ |= reply.verdict == Verdict::kPending;
   if (!replies_.push({bytes_of(reply), body})) throw ProtocolError("replies are not being read");
   // A futex, because waking one can never block, whatever the client does to its descriptors.
   if (replies_.reader_asleep()) futex_wake(shared_.replies.written);

@@ -123,11 +123,26 @@ Job RingServer::next_job(size_t volume, Direction direction) {
   return cache_.lower()->volumes.jobs(volume, direction).pop();
 }
 
-void RingServer::finish_job(uint64_t job, Checksums checksums) {
-  post([this, job, checksums = std::move(checksums)] {
-    cache_.lower()->finish(job, checksums, Clock::now());
-    for (auto& [id, endpoint] : endpoints_) endpoint.announce_progress();
+void RingServer::finish_job(uint64_t job, Checksums checksums, std::vector<uint32_t> pages) {
+  post([this, job, outcome = Outcome{std::move(checksums), std::move(pages)}] {
+    cache_.lower()->finish(job, outcome, Clock::now());
+    announce_progress();
   });
+}
+
+void RingServer::share(size_t stores, double probe_seconds) {
+  run([&] { cache_.share(stores, from_seconds(probe_seconds)); });
+}
+
+void RingServer::end_probe(uint32_t probe) {
+  post([this, probe] {
+    cache_.probes()->end(probe, Clock::now());
+    announce_progress();
+  });
+}
+
+void RingServer::announce_progress() {
+  for (auto& [id, endpoint] : endpoints_) endpoint.announce_progress();
 }
 
 void RingServer::fail_volume(size_t volume) {

@@ -58,11 +58,24 @@ class RingServer {
   }
   // For the mover's threads. The first waits for a job, and the second waits for nothing.
   Job next_job(size_t volume, Direction direction);
-  void finish_job(uint64_t job, Checksums checksums);
+  void finish_job(uint64_t job, Checksums checksums, std::vector<uint32_t> pages);
   // Sets a volume aside, and forgets its blocks.
   void fail_volume(size_t volume);
 
+  // For the threads that serve the shared stores. The rest need the first to have been called.
+  void share(size_t stores, double probe_seconds);
+  template <typename Work>
+  auto with_cache(Work work) {
+    return run([&] { return work(cache_); });
+  }
+  uint32_t next_probe() { return cache_.probes()->started.pop(); }
+  void end_probe(uint32_t probe);
+  bool await_offers(size_t store, double seconds) {
+    return cache_.outbox()->await(store, from_seconds(seconds));
+  }
+
  private:
+  void announce_progress();
   void post(std::function<void()> command);
   template <typename Work>
   std::invoke_result_t<Work> run(Work work) {

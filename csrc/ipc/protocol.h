@@ -33,6 +33,7 @@ struct SharedRings {
   Ring replies;
   alignas(128) std::atomic<uint32_t> hung_up;  // The daemon serves these rings no more.
   std::atomic<uint32_t> progress;  // A futex, which changes when a kPending is worth asking again.
+  std::atomic<uint32_t> has_stores;  // Without shared stores, a kPolling lookup is of no use.
 };
 
 // A client awaits one reply at a time, so replies need no sequence number.
@@ -45,6 +46,7 @@ enum class Op : uint32_t {
   kAcquire,   // Body: keys. Pins `count` leading blocks as the grant `id`. Reply: placements.
   kReserve,   // Body: keys. Gives pages for those of `count` leading blocks that need them.
   kCommit,    // Publishes what was written under the grant `id`, and ends it. Reply: `count`.
+              // Of a courier's grant, only the first `transfer_keys` blocks are published.
   kRelease,   // Ends the grant `id`, if there is one, and publishes nothing. No reply.
 };
 
@@ -55,6 +57,8 @@ enum RequestFlags : uint16_t {
   kHasParent = 8,      // kReserve, kAcquire: `parent` is set.
   kNoReply = 16,       // kCommit
   kHurried = 32,       // kReserve: never kPending, even if the blocks then miss the lower tier.
+  kPolling = 64,       // kMatch: no lookup. Reply: kPending while the shared stores are asked.
+  kCourier = 128,      // kReserve, kAcquire: for a shared store, so no engine's traffic.
 };
 
 using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.
@@ -74,7 +78,7 @@ struct Request {
   uint32_t first_position = 0;
   uint32_t transfer_keys = 0;
   uint32_t decoded_keys = 0;  // How many of the transfer's last keys are decode output.
-  uint32_t unused = 0;
+  uint32_t probe = 0;         // What a courier reserves for.
   TaskLabel task{};
 };
 

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
 #include <optional>
 
 #include "cache/entry_table.h"
+#include "common/blocking_queue.h"
 
 namespace ucmd {
 
@@ -32,29 +30,13 @@ struct Job {
 // For each record, the checksum of what was copied, or nothing if it was not.
 using Checksums = std::vector<std::optional<uint64_t>>;
 
-// The only part of a lower tier that the mover's threads touch.
-class JobQueue {
- public:
-  void push(Job job) {
-    {
-      const std::lock_guard lock(mutex_);
-      jobs_.push_back(std::move(job));
-    }
-    filled_.notify_one();
-  }
-
-  Job pop() {
-    std::unique_lock lock(mutex_);
-    filled_.wait(lock, [&] { return !jobs_.empty(); });
-    Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    return job;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable filled_;
-  std::deque<Job> jobs_;
+// What a thread reports of a job.
+struct Outcome {
+  Checksums checksums;
+  std::vector<uint32_t> pages;  // For each record of a write that compressed: how many it used.
 };
+
+// The only part of a lower tier that the mover's threads touch.
+using JobQueue = BlockingQueue<Job>;
 
 }  // namespace ucmd

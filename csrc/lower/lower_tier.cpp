@@ -58,13 +58,13 @@ Time LowerTier::advance(Time now) {
   return std::min(next, volumes.watch(now));
 }
 
-void LowerTier::finish(uint64_t job, Checksums checksums, Time now) {
+void LowerTier::finish(uint64_t job, Outcome outcome, Time now) {
   const Flight flight = volumes.land(job);
-  checksums.resize(flight.moves.size());
+  outcome.checksums.resize(flight.moves.size());
   if (flight.direction == kReading) {
-    promoter.land(flight, checksums, now);
+    promoter.land(flight, outcome.checksums, now);
   } else {
-    write_behind.land(flight, checksums);
+    write_behind.land(flight, outcome);
   }
 }
 

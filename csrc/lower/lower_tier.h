@@ -33,7 +33,7 @@ class LowerTier {
 
   // Starts what can be started. Returns when to call again.
   Time advance(Time now);
-  void finish(uint64_t job, Checksums checksums, Time now);
+  void finish(uint64_t job, Outcome outcome, Time now);
   LowerStats stats();
 
  private:

@@ -123,7 +123,9 @@ void Promoter::land(const Flight& flight, const Checksums& checksums, Time now) 
     const Move& move = flight.moves[i];
     const Entry& source = lower_.entries()[move.lower_entry];
     const bool wanted = source.published() && !namespaces_.purging.contains(source.key.space);
-    if (checksums[i]) stats.read_bytes += lower_.padded(source.key.bytes);
+    lower_.entries().for_each_extent(move.lower_entry, [&](Extent extent) {
+      if (checksums[i]) stats.read_bytes += uint64_t{extent.count} * kLowerPageBytes;
+    });
     if (wanted && checksums[i] != volumes_.checksum(move.lower_entry)) {
       ++stats.damaged_entries;
       lower_.evict(move.lower_block);

@@ -167,13 +167,21 @@ bool WriteBehind::add_block(Flight& flight, const Waiting& waiting) {
   return flight.moves.size() > before;
 }
 
-void WriteBehind::land(const Flight& flight, const Checksums& checksums) {
+void WriteBehind::land(const Flight& flight, const Outcome& outcome) {
+  const auto& [checksums, pages_used] = outcome;
   bytes_ -= flight.bytes;
   VolumeStats& stats = volumes_[flight.volume];
   for (size_t i = 0; i < flight.moves.size(); ++i) {
-    const Move& move = flight.moves[i];
+    Move move = flight.moves[i];
     const Entry& source = dram_.entries()[move.dram_entry];
-    if (checksums[i]) stats.written_bytes += lower_.padded(source.key.bytes);
+    uint64_t pages = lower_.pages_for(source.key.bytes);
+    if (i < pages_used.size() && pages_used[i] < pages) {
+      if (stats.write_allowance > 0)
+        stats.write_allowance += (pages - pages_used[i]) * kLowerPageBytes;
+      pages = pages_used[i];
+      move.lower_entry = lower_.shrink(move.lower_entry, pages);
+    }
+    if (checksums[i]) stats.written_bytes += pages * kLowerPageBytes;
     const bool wanted = source.published() && !namespaces_.purging.contains(source.key.space);
     if (checksums[i] && wanted && !stats.failed) {
       volumes_.checksum(move.lower_entry) = *checksums[i];

@@ -40,7 +40,7 @@ class WriteBehind {
 
   // Launches a job if it can. Returns when to call again.
   Time advance(Time now);
-  void land(const Flight& flight, const Checksums& checksums);
+  void land(const Flight& flight, const Outcome& outcome);
 
  private:
   struct Waiting {

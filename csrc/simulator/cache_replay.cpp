@@ -56,7 +56,7 @@ void CacheReplay::store(const Trace::Request& request, uint32_t space, Time now)
     const auto keys = rest.first(std::min(rest.size(), kMaxGrantBlocks));
     const Reply reply = cache_.grant(client_, reserve, keys, now, placements_);
     if (reply.count == 0) return;
-    cache_.commit(client_, reserve.id);
+    cache_.commit(client_, reserve, Time());
     if (reply.verdict == Verdict::kEnd) return;
     reserve.flags = kHasParent;
     reserve.parent = rest[reply.count - 1];

@@ -50,7 +50,9 @@ class Row:
         return self._last_block * self._block if self._states else 0
 
     def match(self) -> None:
-        match = self._kv.match(self._keys, limit=self._last_block if self.windowed else None)
+        keys = self._keys[: self._last_block if self.windowed else None]
+        self._kv.fetch(keys)
+        match = self._kv.match(keys)
         self._cached_blocks, self._hold = match.longest, match.hold
 
     def release(self) -> None:

@@ -25,7 +25,7 @@ def ls(as_json: JsonFlag = False, socket: SocketOption = None) -> None:
 
 
 def flush(socket: SocketOption = None) -> None:
-    """Return once the SSD has what DRAM holds now."""
+    """Return once the SSD and the shared stores have what DRAM holds now."""
     control.ask(socket, "ping")
     with (
         control.connect(control.candidate_sockets(socket), _SILENCE_SECONDS) as connection,
@@ -33,13 +33,19 @@ def flush(socket: SocketOption = None) -> None:
     ):
         reply = control.call(connection, "flush")
         while "unwritten_bytes" in reply:
-            status.update(f"Flushing: {format_size(reply['unwritten_bytes'])} queued")
+            blocks = reply.get("unsent_blocks")
+            left = f"{blocks:,} blocks" if blocks else format_size(reply["unwritten_bytes"])
+            status.update(f"Flushing: {left} queued")
             reply = control.receive(connection)
     if "error" in reply:
         raise OSError(reply["error"])
     ssd = reply["ssd"]
+    for store in reply["stores"]:
+        print(printable(f"{store['url']} has been sent what DRAM holds."))
     if not ssd["drives"]:
-        return print("There is no SSD tier, so there is nothing to flush.")
+        if not reply["stores"]:
+            print("There is no SSD tier or shared store, so there is nothing to flush.")
+        return
     print(f"The SSD tier has {ssd['blocks']:,} blocks, in {format_size(ssd['used_bytes'])}.")
     for drive in ssd["drives"]:
         if drive["state"] != "serving":
@@ -58,17 +64,19 @@ def purge(
     everything: Annotated[bool, typer.Option("--all", help="Purge every model.")] = False,
     socket: SocketOption = None,
 ) -> None:
-    """Remove a model's blocks, or all, from every tier."""
+    """Remove a model's blocks, or all, from every tier of this host."""
     if everything == (model is not None):
         raise ValueError("name one model to purge, or pass --all")
-    namespaces = control.ask(socket, "stats")["namespaces"]
-    digests = None if model is None else _digests_of(model, namespaces)
+    stats = control.ask(socket, "stats")
+    digests = None if model is None else _digests_of(model, stats["namespaces"])
     purged = control.ask(socket, "purge", _SILENCE_SECONDS, namespaces=digests)
     print(
         f"Purged {purged['dram_blocks']:,} blocks from DRAM and {purged['ssd_blocks']:,} from SSD."
     )
     for directory in purged["missed"]:
         print(printable(f"{directory} is not in service, so it was not purged."))
+    for store in stats["stores"]:
+        print(printable(f"{store['url']} is shared with other hosts, so it was not purged."))
 
 
 def _digests_of(name: str, namespaces: list[dict[str, Any]]) -> list[bytes]:

@@ -44,6 +44,10 @@ def render(stats: dict[str, Any]) -> Group:
         headers: tuple[str, ...] = ("Drive", "State", "Used", "Read", "Written", "Damaged")
         parts.append(_table(headers, map(_drive_row, ssd["drives"])))
         parts += (_text(f"{d['directory']}: {d['error']}") for d in ssd["drives"] if d["error"])
+    if stats["stores"]:
+        headers = ("Store", "State", "Read", "Written", "Unsent", "Damaged")
+        parts.append(_table(headers, map(_store_row, stats["stores"])))
+        parts += (_text(f"{s['url']}: {s['error']}") for s in stats["stores"] if s["error"])
     if stats["namespaces"]:
         parts.append(namespace_table(stats["namespaces"]))
     if stats["clients"]:
@@ -62,6 +66,12 @@ def namespace_table(namespaces: list[dict[str, Any]]) -> Table:
 def _drive_row(drive: dict[str, Any]) -> tuple[str, ...]:
     sizes = (format_size(drive[f"{name}_bytes"]) for name in ("used", "read", "written"))
     return drive["directory"], drive["state"], *sizes, f"{drive['damaged_entries']:,}"
+
+
+def _store_row(store: dict[str, Any]) -> tuple[str, ...]:
+    sizes = (format_size(store[f"{name}_bytes"]) for name in ("read", "written"))
+    counts = (f"{store[name]:,}" for name in ("unsent_blocks", "damaged_entries"))
+    return store["url"], store["state"], *sizes, *counts
 
 
 def _tier_row(name: str, tier: dict[str, Any]) -> tuple[str, ...]:

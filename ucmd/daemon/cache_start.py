@@ -72,8 +72,8 @@ def _plan(config: Config, patience_seconds: float) -> ArenaPlan:
 
 
 def _memory_tier(config: Config, table: int, size: int) -> _native.TierOptions:
-    # A store that DRAM declined would never reach the SSD.
-    may_decline = config.decline_stores and not config.ssd
+    # A store that DRAM declined would never reach the tiers below it.
+    may_decline = config.decline_stores and not (config.ssd or config.store)
     pages = size // config.page_size
     return _native.TierOptions(
         table, pages, config.page_size, config.policy, config.history, may_decline

@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ucmd import _native
 from ucmd.backends.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
 from ucmd.backends.numa import choose_placement
+from ucmd.backends.shared.url import StoreUrl
 from ucmd.backends.store import StoreSpec
 from ucmd.ipc.control import checked_path, own_sockets
 from ucmd.ipc.text import format_size, parse_size
@@ -21,6 +22,7 @@ from ucmd.ipc.text import format_size, parse_size
 _MAX_FILE_BYTES = 1 << 20
 _SMALLEST_PAGE_BYTES = 4 << 10
 _DRIVE_BYTES = range(1 << 20, 16 << 40)
+_MAX_STORES = 8
 _GPU = re.compile(r"[0-9]{1,3}|GPU-[0-9a-f-]{36}")
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
@@ -40,6 +42,9 @@ class Config(BaseModel):
     hbm: dict[str, int] = Field(default_factory=dict)
     ssd: tuple[StoreSpec, ...] = ()
     ssd_writes_per_day: Size | None = Field(None, le=1 << 62)
+    ssd_compress: bool = False
+    store: tuple[StoreUrl, ...] = ()
+    store_wait: float = Field(2.0, gt=0, le=60)
     policy: str = "adaptive"
     history: Size | None = Field(None, le=1 << 50)
     decline_stores: bool = False
@@ -114,6 +119,14 @@ class Config(BaseModel):
         if len(specs) > _native.MAX_VOLUMES:
             raise ValueError(f"there can be {_native.MAX_VOLUMES} at most, not {len(specs)}")
         return tuple(specs.values())
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _read_stores(cls, texts: object) -> tuple[StoreUrl, ...]:
+        urls = tuple(StoreUrl.parse(str(text)) for text in _one_or_more(texts))
+        if len(urls) > _MAX_STORES:
+            raise ValueError(f"there can be {_MAX_STORES} at most, not {len(urls)}")
+        return urls
 
     @field_validator("policy")
     @classmethod

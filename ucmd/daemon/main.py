@@ -40,6 +40,16 @@ def serve(
     ssd_writes_per_day: Annotated[
         str | None, _option("SIZE", "The most to write to each directory. Default: no limit.")
     ] = None,
+    ssd_compress: Annotated[
+        bool | None, typer.Option(help="Compress what is written to SSD. Default: no.")
+    ] = None,
+    store: Annotated[
+        list[str] | None,
+        _option("URL", "A store shared with other hosts, like valkey://HOST. Repeat it for more."),
+    ] = None,
+    store_wait: Annotated[
+        str | None, _option("SECONDS", "The most that a request waits for the stores. Default: 2.")
+    ] = None,
     page_size: Annotated[str | None, _option("SIZE", "From 4K to 2M. Default: 16K.")] = None,
     backing: Annotated[str | None, _option("KIND", "shm (the default), memfd or hugetlb.")] = None,
     lock: Annotated[

@@ -5,6 +5,7 @@ import time
 
 from ucmd import _native
 from ucmd.daemon.mover import Mover
+from ucmd.daemon.sharing import Sharing
 from ucmd.ipc import control
 from ucmd.ipc.keys import KEY_BYTES
 
@@ -12,21 +13,28 @@ _PROGRESS_SECONDS = 0.25
 
 
 class Maintenance:
-    def __init__(self, rings: _native.RingServer, mover: Mover) -> None:
+    def __init__(self, rings: _native.RingServer, mover: Mover, sharing: Sharing) -> None:
         self._rings = rings
         self._mover = mover
+        self._sharing = sharing
 
     def flush(self, connection: socket.socket) -> None:
         """Reports as it goes, so that the caller can tell a long flush from a hung daemon."""
-        reported = time.monotonic()
-        try:
-            for unwritten_bytes in self._mover.flush():
-                if time.monotonic() - reported > _PROGRESS_SECONDS:
-                    control.send(connection, {"unwritten_bytes": unwritten_bytes})
-                    reported = time.monotonic()
-        except OSError as error:  # The drive's own line is in the log already.
-            return control.send(connection, {"error": str(error)})
-        control.send(connection, {"ssd": self._mover.describe()})
+        reported, failures = time.monotonic(), []
+        tiers = {"unwritten_bytes": self._mover.flush(), "unsent_blocks": self._sharing.flush()}
+        for unit, progress in tiers.items():
+            try:
+                for left in progress:
+                    if time.monotonic() - reported > _PROGRESS_SECONDS:
+                        control.send(connection, {"unwritten_bytes": 0, unit: left})
+                        reported = time.monotonic()
+            except OSError as error:  # The tier's own line is in the log already.
+                failures.append(str(error))
+        if failures:
+            return control.send(connection, {"error": "; ".join(failures)})
+        control.send(
+            connection, {"ssd": self._mover.describe(), "stores": self._sharing.describe()}
+        )
 
     def purge(self, digests: object) -> control.Message:
         """Empties these namespaces, or all of them for None."""

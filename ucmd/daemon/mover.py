@@ -1,12 +1,12 @@
 """The stores below DRAM, taken together."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ucmd import _native
 from ucmd.backends.arena_plan import StartError
-from ucmd.backends.store import StoreSpec
+from ucmd.daemon.config import Config
 from ucmd.daemon.volume import Volume
 from ucmd.daemon.write_budget import WriteBudget
 
@@ -14,17 +14,18 @@ _POLL_SECONDS = 0.005
 
 
 class Mover:
-    def __init__(
-        self,
-        specs: Sequence[StoreSpec],
-        bytes_per_day: int | None,
-        rings: _native.RingServer,
-        arena: memoryview,
-    ) -> None:
+    def __init__(self, config: Config, rings: _native.RingServer, arena: memoryview) -> None:
         self._rings = rings
         self._volumes = [
-            Volume(number, spec, WriteBudget(bytes_per_day), rings, arena)
-            for number, spec in enumerate(specs)
+            Volume(
+                number,
+                spec,
+                WriteBudget(config.ssd_writes_per_day),
+                config.ssd_compress,
+                rings,
+                arena,
+            )
+            for number, spec in enumerate(config.ssd)
         ]
 
     def wait_until_open(self, seconds: float) -> None:

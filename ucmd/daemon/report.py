@@ -12,6 +12,7 @@ from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
 from ucmd.daemon.mover import Mover
+from ucmd.daemon.sharing import Sharing
 
 
 class Reporter:
@@ -23,6 +24,7 @@ class Reporter:
         attachments: Attachments,
         pools: HbmPools,
         mover: Mover,
+        sharing: Sharing,
     ) -> None:
         self._config = config
         self._arena = arena
@@ -30,6 +32,7 @@ class Reporter:
         self._attachments = attachments
         self._pools = pools
         self._mover = mover
+        self._sharing = sharing
         self._started = time.monotonic()
         self._version = version("ucmd")
 
@@ -57,6 +60,7 @@ class Reporter:
             },
             "hbm": self._pools.describe(native["tiers"]),
             "ssd": self._mover.describe(),
+            "stores": self._sharing.describe(),
             "traffic": native["traffic"],
             "clients": [
                 {
@@ -67,7 +71,7 @@ class Reporter:
                     **native["clients"][client.id],
                 }
                 for client in self._attachments.snapshot()
-                if client.id in native["clients"]
+                if client.id in native["clients"] and not self._sharing.is_courier(client.peer.pid)
             ],
             "namespaces": [_readable(space) for space in native["namespaces"]],
         }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ucmd import _native
+from ucmd.backends.arena import view_of
 from ucmd.backends.hbm import HbmPools
 from ucmd.backends.segments import NamedSegments
 from ucmd.daemon import cache_start
@@ -21,6 +22,7 @@ from ucmd.daemon.listener import claim_path, listen
 from ucmd.daemon.maintenance import Maintenance
 from ucmd.daemon.mover import Mover
 from ucmd.daemon.report import Reporter
+from ucmd.daemon.sharing import Sharing
 from ucmd.daemon.systemd import ServiceManager
 from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc.text import format_size, printable
@@ -110,7 +112,7 @@ class _Life:
             adopted = cache_start.adopt(config, self._segments)
             self._worth_keeping = adopted is not None
             arena, rings, earlier = adopted or cache_start.start_afresh(config, self._segments)
-            mover = Mover(config.ssd, config.ssd_writes_per_day, rings, arena.view())
+            mover = Mover(config, rings, view_of(arena.mapping))
             mover.wait_until_open(_WARM_OPEN_SECONDS if adopted else _COLD_OPEN_SECONDS)
         self._mover = mover
         named = arena.plan.backing == "shm"
@@ -125,14 +127,15 @@ class _Life:
             listener = self._passed or stack.enter_context(
                 listen(config.socket, int(config.socket_mode, 8), config.socket_group)
             )
+            sharing = stack.enter_context(contextlib.closing(Sharing(config, rings)))
             server = ControlServer(
                 listener,
                 config.socket_mode != "600",
                 attachments,
                 pools,
-                Reporter(config, arena, rings, attachments, pools, mover),
+                Reporter(config, arena, rings, attachments, pools, mover, sharing),
                 TraceFeed(rings),
-                Maintenance(rings, mover),
+                Maintenance(rings, mover, sharing),
             )
             self._worth_keeping = named
             status = printable(
@@ -142,7 +145,21 @@ class _Life:
             )
             log.info("%s", status)
             self._manager.notify("READY=1", f"STATUS={status}")
-            server.serve_forever(lambda: self._tick(rings))
+            try:
+                server.serve_forever(lambda: self._tick(rings))
+            except _Stop as stop:
+                if config.store and not (stop.hand_on and named):
+                    self._share_out(sharing)
+                raise
+
+    def _share_out(self, sharing: Sharing) -> None:
+        """This comes before the clients are let go, since the couriers are among them."""
+        try:
+            with self._manager.taking_long("Writing to the shared stores"):
+                for _ in sharing.flush(opening_too=False):
+                    pass
+        except OSError as error:
+            log.warning("stopping without a full flush: %s", printable(str(error)))
 
     def _tick(self, rings: _native.RingServer) -> None:
         self._signals.check()

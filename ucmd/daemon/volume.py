@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import xxhash
 
 from ucmd import _native
+from ucmd.backends.compression import expand
 from ucmd.backends.factory import open_store
+from ucmd.backends.ssd.compressed import as_stored, room_of, shrunk
 from ucmd.backends.store import Record, Row, Store, StoreInUse, StoreSpec
 from ucmd.daemon.write_budget import WriteBudget
 from ucmd.ipc.text import format_size, printable
@@ -33,6 +35,7 @@ class Volume:
         number: int,
         spec: StoreSpec,
         budget: WriteBudget,
+        compress: bool,
         rings: _native.RingServer,
         arena: memoryview,
     ) -> None:
@@ -43,6 +46,7 @@ class Volume:
         self.opened = threading.Event()  # Or failed to.
         self._number = number
         self._budget = budget
+        self._compress = compress
         self._rings = rings
         self._arena = arena
         self._store: Store
@@ -107,20 +111,26 @@ class Volume:
     def _work(self, writing: bool) -> None:
         while True:
             job, records = self._rings.next_job(self._number, writing, self._arena)
-            checksums = self._write(records) if writing else self._read(records)
-            self._rings.finish_job(job, checksums)
+            if writing:
+                self._rings.finish_job(job, *self._write(records))
+            else:
+                self._rings.finish_job(job, self._read(records), [])
 
-    def _write(self, records: Sequence[Record]) -> list[int | None]:
+    def _write(self, records: Sequence[Record]) -> tuple[list[int], list[int]]:
+        """Returns the checksums and, if it compresses, how many pages each record has used."""
+        stored = list(map(shrunk, records)) if self._compress else []
         try:
-            self._store.write(records)
+            self._store.write(stored or records)
         except OSError as error:
             self._stop_writing(error)
-            return []
-        return [_checksum(record) for record in records]
+            return [], []
+        pages = [room_of(record) // _native.LOWER_PAGE_BYTES for record in stored]
+        return list(map(_checksum, records)), pages
 
     def _read(self, records: Sequence[Record]) -> list[int | None]:
+        stored = list(map(as_stored, records))
         try:
-            whole = self._store.read(records)
+            whole = self._store.read(stored)
         except OSError as error:
             self._read_failures += 1
             if self._read_failures >= _READ_FAILURES_TO_FAIL:
@@ -128,7 +138,10 @@ class Volume:
             return []
         self._read_failures = 0
         return [
-            _checksum(each) if read else None for each, read in zip(records, whole, strict=True)
+            _checksum(record)
+            if read and (copy is record or expand(copy[1][0], record[1]))
+            else None
+            for record, copy, read in zip(records, stored, whole, strict=True)
         ]
 
     def _start_writing(self) -> None:

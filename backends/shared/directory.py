@@ -1,0 +1,90 @@
+"""A directory that several hosts mount. It needs no lock: a file appears whole, by a rename."""
+
+import contextlib
+import errno
+import os
+import secrets
+import threading
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ucmd.backends.shared.store import Records, SharedStore
+from ucmd.backends.shared.trimmer import BUCKETS, Trimmer
+from ucmd.backends.shared.url import options_of
+from ucmd.ipc.text import parse_size
+
+_MAX_CALL_BUFFERS = 1024  # IOV_MAX
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the second of a file that another host removed.
+
+
+class DirectoryStore(SharedStore):
+    def __init__(self, url: str) -> None:
+        directory = Path(unquote(urlsplit(url).path))
+        # Making it would fill the root file system of a host that has not mounted it.
+        if not directory.is_dir():
+            raise OSError("it is not a directory; mount it, or create it")
+        self._root = directory / "ucmd-1"
+        self._root.mkdir(exist_ok=True)
+        self._trimmer = Trimmer(self._root, parse_size(options_of(url)["size"]))
+        self._trimming = threading.Lock()
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        found = [self._touch(self._path(name)) for name in names]
+        if not any(found):
+            self._root.stat()  # An unmounted store is a failure, not a miss.
+        return found
+
+    def put(self, records: Records) -> None:
+        for name, buffers in records:
+            size = sum(map(len, buffers))
+            with self._trimming:
+                self._trimmer.make_room(size)
+            self._publish(self._path(name), buffers, size)
+
+    def get(self, records: Records) -> list[int]:
+        return [self._read(self._path(name), buffers) for name, buffers in records]
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            Path(self._path(name)).unlink(missing_ok=True)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{zlib.crc32(name.encode()) % BUCKETS:03x}/{name}"
+
+    def _touch(self, path: str) -> bool:
+        try:
+            os.utime(path)
+        except OSError as error:  # It may be another user's, or on a read-only mount.
+            return error.errno not in _GONE and os.path.exists(path)
+        return True
+
+    def _publish(self, path: str, buffers: Sequence[memoryview], size: int) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path))
+        draft = f"{path}.{secrets.token_hex(8)}"
+        try:
+            with open(draft, "xb", buffering=0) as file:
+                if sum(os.writev(file.fileno(), part) for part in _calls(buffers)) < size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with contextlib.suppress(FileNotFoundError):  # Trimmed already.
+                os.rename(draft, path)
+        except OSError:
+            Path(draft).unlink(missing_ok=True)
+            raise
+
+    def _read(self, path: str, buffers: Sequence[memoryview]) -> int:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                parts = _calls([*buffers, memoryview(bytearray(1))])  # To notice a longer one.
+                return sum(os.readv(file.fileno(), part) for part in parts)
+        except OSError as error:
+            if error.errno in _GONE:
+                return 0
+            raise
+
+
+def _calls(buffers: Sequence[memoryview]) -> list[Sequence[memoryview]]:
+    starts = range(0, len(buffers), _MAX_CALL_BUFFERS)
+    return [buffers[start : start + _MAX_CALL_BUFFERS] for start in starts]

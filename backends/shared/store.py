@@ -1,0 +1,42 @@
+"""What ucmd needs of a shared store. tests/support/conformance.py checks each kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+# Each record's name, and the buffers that make up its bytes.
+Records = Sequence[tuple[str, Sequence[memoryview]]]
+
+
+class SharedStore(ABC):
+    """Keeps bytes under names, and may forget any of them at any time.
+
+    It runs in a process of its own, so it may block, hang or crash. Several threads call it at
+    once. Any exception is a failure of the store: ucmd sets it aside, and opens it again later.
+    ucmd checks all that it reads, so the store need not. A name has at most 100 of `a-z0-9-`.
+    """
+
+    @abstractmethod
+    def __init__(self, url: str) -> None: ...
+
+    @abstractmethod
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        """Says which it has. Those should now be the last that it evicts."""
+
+    @abstractmethod
+    def put(self, records: Records) -> None:
+        """Keeps each record. The buffers are valid only until this returns."""
+
+    @abstractmethod
+    def get(self, records: Records) -> list[int]:
+        """Fills each record's buffers in order, as far as its bytes go.
+
+        Returns the size of each, or 0 if it is missing. One that does not fit may have any size
+        above its buffers'.
+        """
+
+    @abstractmethod
+    def delete(self, names: Sequence[str]) -> None:
+        """Removes damaged records, so that they can be put again. Some may be missing."""
+
+    def register(self, arena: memoryview) -> None:  # noqa: B027
+        """Is told, before any transfer, of the memory that most buffers will be in."""

@@ -1,0 +1,104 @@
+"""A store's URL, which may hold a password, and the kind of store that it names."""
+
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from ucmd.ipc.text import parse_size
+
+_GROUP = "ucmd.stores"
+_SECRET_OPTION = re.compile("pass|secret|token|key", re.IGNORECASE)
+_COMPRESS = re.compile(r"(?<=[?&])compress=([^&]*)&?")
+
+
+class _BuiltIn(NamedTuple):
+    target: str
+    client: str | None = None
+    extra: str | None = None
+
+
+_VALKEY = _BuiltIn("valkey:ValkeyStore", "redis", "valkey")
+_BUILT_IN = {
+    "file": _BuiltIn("directory:DirectoryStore"),
+    "mooncake": _BuiltIn("mooncake:MooncakeStore", "mooncake", "mooncake"),
+    "yuanrong": _BuiltIn("yuanrong:YuanrongStore", "yr", "yuanrong"),
+    **dict.fromkeys(("valkey", "valkeys", "valkey+unix", "redis", "rediss", "redis+unix"), _VALKEY),
+}
+
+
+@dataclass(frozen=True)
+class StoreUrl:
+    name: str  # With no user, password or option, so it is safe to show.
+    target: str  # Its class, as in an entry point.
+    compress: bool
+    url: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> "StoreUrl":
+        """No error repeats more of the text than its safe name."""
+        text = text.strip()
+        scheme, found, rest = text.partition("://")
+        if not (found and re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]{0,40}", scheme)):
+            raise ValueError("a store is a URL, like valkey://HOST:6379 or file:///mnt/kv?size=1T")
+        scheme = scheme.lower()
+        if scheme != "file" and re.search("[/?#].*@", rest):
+            raise ValueError(
+                f"in a {scheme}:// URL, write @ / ? # in a password as %40 %2F %3F %23"
+            )
+        place = rest.partition("?")[0]
+        name = f"{scheme}://{place if scheme == 'file' else place.rpartition('@')[2]}"
+        compress = found_option[1].lower() if (found_option := _COMPRESS.search(rest)) else "no"
+        if compress not in ("yes", "true", "1", "no", "false", "0"):
+            raise ValueError(f"{name}: compress is yes or no")
+        url = f"{scheme}://{_COMPRESS.sub('', rest).rstrip('?&')}"
+        _check_address(url, name)
+        return cls(name, _target_of(scheme), compress in ("yes", "true", "1"), url)
+
+    def load(self) -> type:
+        return EntryPoint("", self.target, _GROUP).load()  # type: ignore[no-any-return]
+
+    def redact(self, message: str) -> str:
+        """A client's error may quote what it was given."""
+        parts = urlsplit(self.url)
+        secrets = [parts.password or ""]
+        for option in parts.query.split("&"):
+            key, _, value = option.partition("=")
+            secrets += [value] if _SECRET_OPTION.search(key) else []
+        message = message.replace(self.url, self.name)
+        for secret in filter(None, secrets):
+            message = message.replace(secret, "***").replace(unquote(secret), "***")
+        return message
+
+
+def options_of(url: str) -> dict[str, str]:
+    return dict(parse_qsl(urlsplit(url).query))
+
+
+def _check_address(url: str, name: str) -> None:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        raise ValueError(f"a {name.partition(':')[0]}:// URL has a bad host or port") from None
+    if parts.scheme == "file":
+        if parts.netloc or list(options_of(url)) != ["size"]:
+            raise ValueError(f"{name}: a directory is written like file:///mnt/kv?size=1T")
+        if parse_size(options_of(url)["size"]) < 1 << 20:
+            raise ValueError(f"{name}: its size must be at least 1 MiB")
+    elif parts.scheme in _BUILT_IN and not (parts.hostname or parts.scheme.endswith("+unix")):
+        raise ValueError(f"{name} has no host; write it like {parts.scheme}://HOST:PORT")
+
+
+def _target_of(scheme: str) -> str:
+    if built_in := _BUILT_IN.get(scheme):
+        if built_in.client and importlib.util.find_spec(built_in.client) is None:
+            raise ValueError(f"{scheme}:// needs its client: pip install 'ucmd[{built_in.extra}]'")
+        return f"ucmd.backends.shared.{built_in.target}"
+    plugins = entry_points(group=_GROUP)
+    if scheme not in plugins.names:
+        known = ", ".join(sorted({*_BUILT_IN, *plugins.names}))
+        raise ValueError(f"no store is called {scheme}://; install its package, or use {known}")
+    return plugins[scheme].value

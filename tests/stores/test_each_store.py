@@ -1,0 +1,141 @@
+"""Every kind of shared store, with its real servers. Run it with `make test-stores`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import stores
+from support.daemon import eventually, run
+from support.engine import prompt
+from support.stores import PASSWORD, await_serving, fetch_and_load, state_of
+
+WITH_SERVERS = stores.KINDS[1:]
+_DAMAGE = """
+import os, sys
+from ucmd.backends.shared.url import StoreUrl
+url, name = StoreUrl.parse(sys.argv[1]), sys.argv[2]
+store, memory = url.load()(url.url), memoryview(bytearray(1 << 20))
+(size,) = store.get([(name, [memory])])
+assert size
+memory[size // 2] ^= 1
+store.delete([name])
+store.put([(name, [memory[:size]])])
+os._exit(0)
+"""
+
+
+@pytest.fixture(params=stores.KINDS, ids=lambda kind: kind.__name__)
+def store(request, directory, cleanups):
+    servers = request.param(directory)
+    cleanups.callback(servers.kill)
+    return servers.start()
+
+
+@pytest.fixture
+def start_host(store, start_daemon, start_engine):
+    def start(wait=30, **options):
+        daemon = await_serving(start_daemon("--store", store.url, "--store-wait", wait))
+        return daemon, start_engine(daemon.socket, timeout=10, **options)
+
+    return start
+
+
+def test_it_conforms(store):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    finished = run([sys.executable, "-m", "support.conformance", store.url], env=environment)
+    assert finished.returncode == 0, finished.stderr[-3000:]
+    assert finished.stdout.count("passed") == 7
+
+
+def test_a_second_daemon_serves_what_the_first_stored_unless_it_is_damaged(
+    store, start_host, start_engine
+):
+    (first, writer), (second, reader) = start_host(), start_host()
+    large = {"blocks": 12, "block_bytes": 2 << 20, "model": "large", "timeout": 10}
+    assert start_engine(first.socket, **large).store(prompt(1, 12)) == 12
+    keys = prompt(2, 64)
+    assert writer.store(keys) == 64
+    first.flush()
+    (space,) = (each for each in first.stats()["namespaces"] if each["model"] == "model@1")
+    name = f"ucmd1-{space['digest']}-0-0-{keys[40].hex()}"
+    assert run([sys.executable, "-c", _DAMAGE, store.url, name]).returncode == 0
+
+    assert fetch_and_load(start_engine(second.socket, **large), prompt(1, 14)[:12]) == 12
+    assert fetch_and_load(reader, keys) == 40
+    assert second.stats()["stores"][0]["damaged_entries"] == 1
+
+    assert reader.store(keys) == 64  # As an engine does once it has recomputed them.
+    second.flush()
+    assert fetch_and_load(start_host()[1], keys) == 64
+
+
+def test_a_store_that_is_killed_gives_misses_and_rejoins(store, start_host):
+    (first, writer), (second, reader) = start_host(wait=2), start_host(wait=2)
+    assert writer.store(prompt(1, 16)) == 16
+    first.flush()
+    store.kill()
+    assert fetch_and_load(reader, prompt(1, 16)) == 0
+    assert writer.store(prompt(2, 16)) == 16
+    assert fetch_and_load(writer, prompt(1, 20)) == 16
+    eventually(lambda: state_of(first) == state_of(second) == "failed", 60)
+    refused = first.ctl("flush")
+    assert refused.returncode == 1
+    assert "cannot write to" in refused.stderr
+
+    store.start()
+    await_serving(first).flush()
+    await_serving(second)
+    for seed in (1, 2):  # What it lost, and what it missed.
+        eventually(lambda seed=seed: fetch_and_load(reader, prompt(seed, 16)) == 16, 30)
+    assert first.log().count("not using") == 1
+    shown = first.log() + first.ctl("stats").stdout + json.dumps(first.stats())
+    assert PASSWORD[:5] not in shown
+
+
+@pytest.mark.parametrize("store", WITH_SERVERS, indirect=True, ids=lambda kind: kind.__name__)
+def test_a_store_that_is_stopped_gives_misses_and_rejoins(store, start_host):
+    (first, writer), (second, reader) = start_host(), start_host(wait=0.5)
+    assert writer.store(prompt(1, 16)) == 16
+    first.flush()
+    with store.stopped():
+        assert fetch_and_load(reader, prompt(1, 16)) == 0
+        eventually(lambda: state_of(second) in ("stalled", "failed"))
+        assert reader.store(prompt(2, 16)) == 16
+        assert fetch_and_load(reader, prompt(2, 20)) == 16
+        assert second.ctl("stats").returncode == 0
+    eventually(lambda: fetch_and_load(reader, prompt(1, 16)) == 16, 90)
+    assert reader.client.faults == {}
+
+
+@pytest.mark.parametrize("kind", WITH_SERVERS, ids=lambda kind: kind.__name__)
+def test_a_wrong_address_gets_one_line_with_the_fix(kind, directory, start_daemon):
+    daemon = start_daemon("--store", kind(directory).url)
+    eventually(lambda: state_of(daemon) == "failed", 60)
+    (line,) = (line for line in daemon.log().splitlines() if "://" in line)
+    assert "check its address" in line
+    assert PASSWORD[:5] not in line
+
+
+@pytest.mark.parametrize("store", [stores.Valkey], indirect=True)
+def test_a_wrong_password_is_named_but_not_shown(store, start_daemon):
+    daemon = start_daemon("--store", store.url.replace("sw0rd", "hunter2"))
+    eventually(lambda: state_of(daemon) == "failed", 60)
+    assert "password" in daemon.log()
+    assert "hunter2" not in daemon.log() + json.dumps(daemon.stats())
+
+
+@pytest.mark.parametrize("store", [stores.Valkey], indirect=True)
+def test_a_full_store_is_still_read_and_is_written_again_once_it_has_room(store, start_host):
+    (first, writer), (_, reader) = start_host(), start_host()
+    assert writer.store(prompt(1, 16)) == 16
+    first.flush()
+    store.cli("config", "set", "maxmemory-policy", "noeviction", "maxmemory", "1")
+    assert reader.store(prompt(2, 16)) == writer.store(prompt(3, 16)) == 16
+    eventually(lambda: state_of(first) == "read-only")
+    assert fetch_and_load(reader, prompt(1, 16)) == 16
+    store.cli("config", "set", "maxmemory", "0")
+    eventually(lambda: fetch_and_load(reader, prompt(3, 16)) == 16, 60)
+    await_serving(first)
