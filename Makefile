@@ -51,7 +51,7 @@ gpu-wheels:
 
 bench bench-quick: install
 	benchmarks/setup-peers
-	for name in peers cost page_size eviction; do \
+	for name in peers cost page_size eviction ssd.speed ssd.restart ssd.cliff; do \
 	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
 # The official vLLM on a CPU, in an environment of its own.
@@ -93,6 +93,18 @@ test-engines: test-sglang test-vllm
 bench-proxy: install
 	$(BIN)/python -m benchmarks.proxy.overhead $(ARGS)
 	$(if $(TRACES),$(BIN)/python -m benchmarks.proxy.routing $(TRACES))
+
+# Real Valkey, Redis, Mooncake and openYuanrong servers, with no network but loopback.
+.PHONY: test-stores bench-stores
+
+test-stores: install
+	tests/stores/setup
+	scripts/loopback-only $(BIN)/pytest -n 3 $(or $(ARGS),tests/stores)
+
+bench-stores: install
+	tests/stores/setup
+	PYTHONPATH=tests scripts/loopback-only $(BIN)/python -m benchmarks.stores $(ARGS)
+	$(BIN)/python -m benchmarks.compression $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

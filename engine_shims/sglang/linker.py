@@ -82,7 +82,9 @@ class UcmdLinker(UnifiedCacheLinker):
         self._prompts.add(hashes)
         if not (caches := self._current_caches()):
             return []
-        match = caches[0].match(_as_keys(hashes))
+        keys = _as_keys(hashes)
+        caches[0].fetch(keys)  # SGLang cannot ask again later, and a prefill would block it longer.
+        match = caches[0].match(keys)
         caches[0].release(self._hold)
         self._hold = match.hold
         return list(match.lengths)

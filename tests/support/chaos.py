@@ -28,6 +28,7 @@ def _load_and_store(socket, block_bytes, seed, requests, checked_bytes):
     """The engine checks each byte that it loads, and a wrong one ends this process."""
     logging.getLogger("ucmd").setLevel(logging.ERROR)
     engine, choose = Engine(socket, 48, block_bytes), random.Random(seed)
+    engine.patience_seconds = _LIFE_SECONDS  # Only the parent can tell a hang from a long stop.
     deadline = time.monotonic() + _LIFE_SECONDS
     while time.monotonic() < deadline and multiprocessing.parent_process().is_alive():
         keys = prompt(int(choose.triangular(0, 40, 0)), choose.randint(1, 48))

@@ -43,6 +43,8 @@ class Pool:
 class Engine:
     """Stores and loads prompts through shuffled block ids, and checks every byte that it loads."""
 
+    patience_seconds = 60
+
     def __init__(self, socket, blocks=64, block_bytes=64 << 10, model="model@1", **options):
         self.client = Client(socket, **options)
         self.pool = Pool(blocks, block_bytes)
@@ -55,12 +57,12 @@ class Engine:
     def store(self, keys, **options):
         ids = self.ids(len(keys))
         self.pool.fill(keys, ids)
-        return self.kv.store(keys, ids, **options).wait(60)
+        return self.kv.store(keys, ids, **options).wait(self.patience_seconds)
 
     def load(self, keys):
         ids = self.ids(len(keys))
         self.pool.poison()
-        count = self.kv.load(keys, ids).wait(60)
+        count = self.kv.load(keys, ids).wait(self.patience_seconds)
         assert self.pool.holds(keys[:count], ids[:count]), "loaded the wrong bytes"
         return count
 

@@ -1,0 +1,1 @@
+"""Shared stores, beside their own clients."""
