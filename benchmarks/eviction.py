@@ -56,7 +56,7 @@ def daemon_rows(paths: dict[str, Path]) -> Iterator[Row]:
         trace = native_trace(requests)
         blocks = trace.unique_blocks * 2 // 100
         for decline in (False, True):
-            flags = ["--decline-stores"] * decline
+            flags = ["--no-decline-stores"] * (not decline)
             with private_daemon("--dram", str(blocks * BLOCK_BYTES), *flags) as socket:
                 real = traffic.replay_through(socket, requests)
             simulated = hit_blocks(trace, "adaptive", blocks, decline) / trace.requested_blocks

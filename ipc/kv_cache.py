@@ -113,19 +113,23 @@ class KVCache:
         task: str | None = None,
         *,
         decoded: int = 0,
+        essential: bool = False,
         stream: Any = None,
     ) -> Transfer:
         """Starts copying the tensors' blocks at `block_ids` into the cache, under the keys.
 
         `parent` is the key before `keys[0]`; a slice of `block_hashes` knows its own. A windowed
         group's id is None for a block that it does not have. Two hints help eviction: `task` labels
-        the traffic, and `decoded` is how many of the last blocks hold generated tokens.
+        the traffic, and `decoded` is how many of the last blocks hold generated tokens. The policy
+        may not decline an `essential` store, such as one that another engine is waiting for.
         """
         if not isinstance(task, str | None):
             raise TypeError(f"task must be a str, not {type(task).__name__}")
         if not 0 <= operator.index(decoded) <= len(keys):
             raise ValueError(f"decoded must be from 0 to the {len(keys)} keys, not {decoded}")
-        return self._transfer(True, keys, block_ids, stream, parent, task or "", int(decoded))
+        return self._transfer(
+            True, keys, block_ids, stream, parent, task or "", int(decoded), bool(essential)
+        )
 
     def _session(self) -> _native.Session | None:
         runtime = self._client._live_runtime()
@@ -155,6 +159,7 @@ class KVCache:
         parent: bytes | None = None,
         task: str = "",
         decoded: int = 0,
+        essential: bool = False,
     ) -> Transfer:
         if self._binding is None:
             raise ValueError("this cache was opened with no tensors, so it can only look up")
@@ -168,7 +173,13 @@ class KVCache:
         if parent is None and isinstance(keys, BlockHashes):
             parent = keys.parent
         transfer = self._binding.prepare(
-            storing, native_keys(keys), self._ids_per_group(block_ids), parent, task, decoded
+            storing,
+            native_keys(keys),
+            self._ids_per_group(block_ids),
+            parent,
+            task,
+            decoded,
+            essential,
         )
         session = self._session()
         runtime = self._client._runtime

@@ -10,10 +10,13 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.daemon import Daemon
 from support.engine import Engine, prompt
+from support.stores import Directory, await_serving, fetch_and_load
+from ucmd import Client
 from ucmd.backends.segments import NamedSegments
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -35,6 +38,7 @@ def test_a_stored_ssd_directory_opens(sample, start_daemon, start_engine):
     daemon = start_daemon("--ssd", f"{sample}/ssd:1M")
     engine = start_engine(daemon.socket, block_bytes=BLOCK_BYTES)
     assert engine.load(prompt(1, BLOCKS)) == BLOCKS
+    assert load_compressible(daemon)
 
 
 def test_a_left_arena_is_adopted(sample, start_daemon, start_engine):
@@ -46,16 +50,40 @@ def test_a_left_arena_is_adopted(sample, start_daemon, start_engine):
     assert engine.load(prompt(1, BLOCKS)) == BLOCKS
 
 
+def test_a_shared_directory_is_read(sample, start_daemon, start_engine):
+    daemon = await_serving(start_daemon("--store", Directory(sample).url, "--store-wait", 30))
+    engine = start_engine(daemon.socket, block_bytes=BLOCK_BYTES)
+    assert fetch_and_load(engine, prompt(1, BLOCKS)) == BLOCKS
+    assert load_compressible(daemon)
+
+
+def compressible():
+    return (np.arange(BLOCKS * 20_001) % 251).astype(np.uint16).reshape(BLOCKS, -1)
+
+
+def load_compressible(daemon):
+    with Client(daemon.socket, timeout=10) as client:
+        kv = client.register("compressible", [pool := np.zeros_like(compressible())])
+        kv.fetch(prompt(2, BLOCKS))
+        kv.load(prompt(2, BLOCKS), range(BLOCKS)).wait()
+    return np.array_equal(pool, compressible())
+
+
 def add_sample(name, directory):
     (directory / "ssd").mkdir()
-    daemon = Daemon(directory / "ucmd.sock", ["--dram", "2M", "--ssd", f"{directory}/ssd:1M"])
+    flags = "--dram=2M", f"--ssd={directory}/ssd:1M", "--ssd-compress"
+    store = f"--store={Directory(directory).start().url}&compress=yes"
+    daemon = Daemon(directory / "ucmd.sock", [*flags, store])
     engine = Engine(daemon.start().socket, block_bytes=BLOCK_BYTES)
     engine.store(prompt(1, BLOCKS))
+    kv = engine.client.register("compressible", [compressible()])
+    kv.store(prompt(2, BLOCKS), range(BLOCKS)).wait()
     engine.client.close()
     daemon.flush()
     daemon.end(signal.SIGUSR1)
     with tarfile.open(SAMPLES / f"{name}.tar.xz", "x:xz") as archive:
-        archive.add(directory / "ssd", "ssd")
+        for folder in ("ssd", "shared"):
+            archive.add(directory / folder, folder)
         for segment in daemon.segments():
             archive.add(segment, "shm/" + str(segment).removeprefix(shm_prefix(daemon.socket)))
     daemon.clean_up()

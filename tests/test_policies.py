@@ -247,7 +247,7 @@ def test_the_history_is_1_percent_of_the_arena_unless_it_is_set(start_daemon):
 )
 def test_a_daemon_gets_the_hits_that_the_simulator_does(start_daemon, policy, decline):
     requests = Traffic().mixed(8)
-    flags = "--policy", policy, *["--decline-stores"] * decline
+    flags = "--policy", policy, *["--no-decline-stores"] * (not decline)
     daemon = start_daemon(*flags, dram=256 * BLOCK_BYTES)
     simulated = ratio(requests, policy, 256, decline=decline)
     assert traffic.replay_through(daemon.socket, requests) == pytest.approx(simulated, abs=0.01)
@@ -286,3 +286,16 @@ def test_a_policy_serves_the_ssd_tier_across_a_restart(start_daemon, start_engin
         assert sum(kept) == ssd["blocks"] > 100
         assert kept[seeds[-1]] == 24
         daemon.end()
+
+
+def test_an_essential_store_is_never_declined(start_daemon, start_engine):
+    daemon = start_daemon(dram=256 * BLOCK_BYTES)
+    traffic.replay_through(daemon.socket, Traffic().mixed(8))
+    engine = start_engine(daemon.socket, blocks=250, block_bytes=64)
+
+    def stored(seed, **options):
+        engine.kv.lookup(prompt(seed, 250))
+        return engine.store(prompt(seed, 250), **options)
+
+    assert stored(1) < 250
+    assert stored(2, essential=True) == 250

@@ -52,12 +52,6 @@ def test_the_table_has_the_same_ratios_and_the_gap_closed(trace):
     assert [gaps[3].strip(), gaps[5].strip()] == ["0.0%", "100.0%"]
 
 
-def test_it_says_when_a_daemon_would_need_to_decline_stores(trace):
-    assert "ucmd --decline-stores" in simulate(trace)
-    assert "--decline-stores" not in simulate(trace, "--no-decline-stores")
-    assert "--decline-stores" not in simulate(trace, "--policy", "lru,opt")
-
-
 @pytest.mark.parametrize(
     "rewrite",
     [

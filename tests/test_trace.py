@@ -37,7 +37,7 @@ def record(directory, cleanups):
 
 def test_a_recording_is_the_traffic_and_predicts_a_larger_cache(start_daemon, record, directory):
     requests = Traffic().mixed(8)
-    daemon = start_daemon("--decline-stores", dram=128 * BLOCK_BYTES)
+    daemon = start_daemon(dram=128 * BLOCK_BYTES)
     end = record(daemon, "trace.jsonl.gz")
     replay_through(daemon.socket, requests)
     renumbered = one_after_another([requests])
@@ -45,7 +45,7 @@ def test_a_recording_is_the_traffic_and_predicts_a_larger_cache(start_daemon, re
         (each["task"], each["hash_ids"]) for each in renumbered
     ]
 
-    flags = "--capacity", 256, "--policy", "adaptive", "--no-decline-stores", "--json"
+    flags = "--capacity", 256, "--policy", "adaptive", "--json"
     (row,) = json.loads(run([*UCMCTL, "simulate", directory / "trace.jsonl.gz", *flags]).stdout)
     real = replay_through(start_daemon(dram=256 * BLOCK_BYTES).socket, requests)
     assert row["hit_ratio"] == pytest.approx(real, abs=0.01)

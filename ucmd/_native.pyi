@@ -174,6 +174,7 @@ class Binding:
         parent: bytes | None,
         task: str,
         decoded: int,
+        essential: bool,
     ) -> Transfer: ...
 
 class Session:

@@ -51,11 +51,17 @@ def _mooncake(url: str, memory: np.ndarray) -> Calls:
     from mooncake.store import MooncakeDistributedStore
 
     store = MooncakeDistributedStore()
-    assert not store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", urlsplit(url).netloc)
+    assert not store.setup(
+        "127.0.0.1", "P2PHANDSHAKE", 0, 16 << 20, "tcp", "", urlsplit(url).netloc
+    )
     assert not store.register_buffer(memory.ctypes.data, memory.nbytes)
 
     def columns(blocks: Blocks) -> tuple[list[str], list[int], list[int]]:
-        return list(blocks), [b.ctypes.data for b in blocks.values()], list(map(len, blocks.values()))
+        return (
+            list(blocks),
+            [b.ctypes.data for b in blocks.values()],
+            list(map(len, blocks.values())),
+        )
 
     def write(blocks: Blocks) -> None:
         assert not any(store.batch_put_from(*columns(blocks)))
@@ -76,7 +82,9 @@ def _yuanrong(url: str, memory: np.ndarray) -> Calls:
         worker.mset(list(blocks), [b.data for b in blocks.values()], WriteMode.NONE_L2_CACHE_EVICT)
 
     def read(blocks: Blocks) -> None:
-        for block, found in zip(blocks.values(), worker.get_read_only_buffers(list(blocks)), strict=True):
+        for block, found in zip(
+            blocks.values(), worker.get_read_only_buffers(list(blocks)), strict=True
+        ):
             block[:] = np.frombuffer(found.immutable_data(), np.uint8)
 
     return write, read

@@ -56,7 +56,8 @@ size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
   uint64_t admitted = 0;
   for (const uint32_t position : positions) {
     // A pool holds only copies, and a block that has some shards is of no use without the rest.
-    const bool optional = place == kDram && !tier->index()[claims[position]].resident();
+    const bool optional = place == kDram && !tier->index()[claims[position]].resident() &&
+                          !(chain.request.flags & kEssential);
     const uint64_t pages = (admitted + 1) * tier->pages_for(bytes);
     if (!tier->make_room(pages, optional ? claims[position] : kNone)) break;
     ++admitted;

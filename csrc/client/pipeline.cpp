@@ -118,7 +118,8 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
   const std::optional<Hash> parent = next_ > 0 ? order_.keys[next_ - 1] : order_.parent;
   request_.group = group;
   request_.first_position = next_;
-  request_.flags = (parent ? kHasParent : 0) | (hurried_ ? kHurried : 0);
+  request_.flags =
+      (parent ? kHasParent : 0) | (hurried_ ? kHurried : 0) | (order_.essential ? kEssential : 0);
   request_.parent = parent.value_or(Hash{});
   const auto [reply, body] = session_.grant(*order_.binding->space, request_,
                                             std::span(order_.keys).subspan(next_, wanted));

@@ -29,6 +29,7 @@ class Transfer {
     std::optional<Hash> parent;
     TaskLabel task{};
     uint32_t decoded = 0;  // How many of the last keys are decode output.
+    bool essential = false;
     Gate gate = 0;
   };
   struct Result {

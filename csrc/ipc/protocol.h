@@ -59,6 +59,7 @@ enum RequestFlags : uint16_t {
   kHurried = 32,       // kReserve: never kPending, even if the blocks then miss the lower tier.
   kPolling = 64,       // kMatch: no lookup. Reply: kPending while the shared stores are asked.
   kCourier = 128,      // kReserve, kAcquire: for a shared store, so no engine's traffic.
+  kEssential = 256,    // kReserve: the policy may not decline it.
 };
 
 using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.

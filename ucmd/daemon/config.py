@@ -47,7 +47,7 @@ class Config(BaseModel):
     store_wait: float = Field(2.0, gt=0, le=60)
     policy: str = "adaptive"
     history: Size | None = Field(None, le=1 << 50)
-    decline_stores: bool = False
+    decline_stores: bool = True
     hold_seconds: float = Field(5.0, gt=0, le=3600)
 
     @field_validator("socket")

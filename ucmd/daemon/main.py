@@ -70,7 +70,7 @@ def serve(
     ] = None,
     decline_stores: Annotated[
         bool | None,
-        typer.Option(help="Let the policy cut short a store that would cost hits. Default: no."),
+        typer.Option(help="Let the policy cut short a store that would cost hits. Default: yes."),
     ] = None,
     hold_seconds: Annotated[
         str | None, _option("SECONDS", "How long a lookup protects its blocks. Default: 5.")

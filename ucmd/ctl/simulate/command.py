@@ -15,7 +15,6 @@ from ucmd.ctl.simulate.reader import Trace, read_trace
 from ucmd.ipc.text import parse_size, printable
 
 _REQUESTS_PER_STEP = 500  # Between steps the progress bar moves, and Ctrl-C is seen.
-_DECLINING_POLICIES = {"arc", "adaptive"}
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -77,8 +76,6 @@ def simulate(
             f"{counts.requested_blocks:,} blocks, {counts.unique_blocks:,} of them unique"
         )
         Console(width=160).print(results.as_table(outcome))
-        if decline_stores and _DECLINING_POLICIES.intersection(policies):
-            print("This is for `ucmd --decline-stores`. For its default, pass --no-decline-stores.")
     if plot:
         results.plot(outcome, trace.name, plot)
 
