@@ -1,5 +1,6 @@
 """Checks a shared store of any kind: `PYTHONPATH=tests python -m support.conformance URL`."""
 
+import itertools
 import os
 import random
 import secrets
@@ -15,7 +16,7 @@ def names(count):
 
 def cut(memory, *points):
     edges = [0, *points, len(memory)]
-    return [memoryview(memory)[a:b] for a, b in zip(edges, edges[1:], strict=False) if a < b]
+    return [memoryview(memory)[a:b] for a, b in itertools.pairwise(edges) if a < b]
 
 
 def read(store, name, room, *points):

@@ -76,7 +76,8 @@ class Carrier:
 
         def ask(group: int, positions: Sequence[int]) -> list[bool]:
             names = [route.entry(at).name for at in positions for route in routes[group]]
-            return list(np.reshape(self._contains(names), (len(positions), -1)).all(axis=1))
+            found, shards = self._contains(names), len(routes[group])
+            return [all(found[at : at + shards]) for at in range(0, len(found), shards)]
 
         table = np.frombuffer(present, bool).reshape(len(groups), -1)
         wanted = plan_fetch([window for window, _ in groups], table, ask)
