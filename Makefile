@@ -57,7 +57,7 @@ bench bench-quick: install
 # The official vLLM on a CPU, in an environment of its own.
 VLLM_VENV ?= .venv-vllm
 VLLM := tests/engines/vllm/cpu/run $(VLLM_VENV)
-.PHONY: install-vllm test-vllm
+.PHONY: install-vllm test-vllm bench-vllm
 
 install-vllm: $(VLLM_VENV)/.installed
 
@@ -71,7 +71,11 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.requirements pyproject.toml CMakeLists.tx
 	touch $@
 
 test-vllm: install-vllm
-	$(VLLM) python -m pytest $(or $(ARGS),tests/engines/vllm)
+	$(VLLM) python -m pytest -n 2 --dist loadgroup $(or $(ARGS),tests/engines/vllm)
+
+bench-vllm: install-vllm
+	$(VLLM) python -m benchmarks.vllm.hooks $(ARGS)
+	$(VLLM) python -m benchmarks.vllm.first_token $(ARGS)
 
 # The official SGLang on a CPU. Its environment borrows torch and ucmd from the main one.
 SGLANG_VENV ?= .venv-sglang

@@ -10,10 +10,19 @@ from engines.vllm.host import Host
 from engines.vllm.models import KINDS, save_model, tokens
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.timeout(900))  # A test may have to start several engines.
+            item.add_marker(pytest.mark.xdist_group(_shared_engines(item)))
+
+
+def _shared_engines(item):
+    """Tests that use the same engines run in the same process, so that those start once."""
+    if "pair" in item.fixturenames:
+        return item.callspec.params["pair"]
+    return item.path.stem
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+import torch
 
 # Importing vLLM is half of an engine's start, so each is forked from a process that has done so.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -117,6 +118,8 @@ def _serve(pipe, log, env, settings):
     os.environ.update(env)
     from vllm import LLM
 
+    _allow_on_this_cpu(settings)
+
     try:
         llm = LLM(**settings)
         pipe.send((False, scheduler_of(llm).block_size))
@@ -128,6 +131,22 @@ def _serve(pipe, log, env, settings):
             pipe.send((False, function(llm, *arguments, **options)))
         except Exception:
             pipe.send((True, traceback.format_exc()))
+
+
+def _allow_on_this_cpu(settings):
+    """Lifts vLLM's checks against two modes that are common on GPUs, and that run here too."""
+    from vllm.platforms import current_platform
+
+    if settings.get("kv_cache_dtype", "").startswith("fp8"):
+        torch.cpu._is_avx512_supported = lambda: True  # cpu/setup builds those kernels for AVX2.
+    if settings.get("async_scheduling"):
+        adjust = current_platform.check_and_update_config
+
+        def adjust_all_else(config):
+            adjust(config)
+            config.scheduler_config.async_scheduling = True
+
+        current_platform.check_and_update_config = adjust_all_else
 
 
 def core_of(llm):

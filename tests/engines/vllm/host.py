@@ -6,8 +6,6 @@ import mmap
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from engines.vllm.engine import Engine
 from support.daemon import Daemon
 
@@ -37,8 +35,7 @@ class Host(contextlib.ExitStack):
 
     def zero_every_block(self):
         """For controls: a comparison that passes on these blocks proves nothing."""
-        files = psutil.Process(self.daemon.process.pid).memory_maps()
-        (arena,) = {each.path for each in files if each.path.endswith("-arena")}
+        (arena,) = (path for path in self.daemon.segments() if "-arena" in path.name)
         with open(arena, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
             for _ in range(len(memory) >> 20):
                 memory.write(bytes(1 << 20))

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 
 from support.tiny_model import VOCABULARY, tiny_model
 
-IMAGE_TOKEN = 0
 _COMMON = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 4096, "eos_token_id": 1}
 
 
@@ -109,23 +108,33 @@ def save_eagle_head(folder):
 
 
 def save_vision_model(folder):
-    """A LLaVA around the `full` model, in which an image takes 16 tokens."""
-    size = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(**size, num_hidden_layers=2, image_size=32, patch_size=8)
-    text = tiny_model(**_COMMON).config
-    text.architectures = ["LlamaForCausalLM"]
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN, image_seq_length=16
+    """A BLIP-2, which needs no torchvision. An image becomes 8 tokens before the prompt."""
+    size = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.Blip2Config(
+        vision_config=size | {"intermediate_size": 64, "image_size": 32, "patch_size": 8},
+        qformer_config=size | {"intermediate_size": 64},
+        text_config=size
+        | {
+            "model_type": "opt",
+            "architectures": ["OPTForCausalLM"],
+            "ffn_dim": 64,
+            "vocab_size": VOCABULARY,
+        },
+        num_query_tokens=8,
+        image_token_index=0,
     )
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    words = {"<image>" if n == IMAGE_TOKEN else f"w{n}": n for n in range(VOCABULARY)}
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1")),
-        extra_special_tokens={"image_token": "<image>"},
-    )
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
-    transformers.LlavaProcessor(
-        images, tokenizer, 8, "default", num_additional_image_tokens=1
+    torch.manual_seed(0)
+    model = transformers.Blip2ForConditionalGeneration(config)
+    for weights in model.parameters():
+        if weights.ndim > 1:
+            weights.data.normal_(std=0.2)
+    model.save_pretrained(folder)
+    words = {f"w{number}" if number else "<image>": number for number in range(VOCABULARY)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1"))
+    transformers.Blip2Processor(
+        transformers.BlipImageProcessorPil(size={"height": 32, "width": 32}),
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer),
+        num_query_tokens=8,
     ).save_pretrained(folder)
     return folder
 

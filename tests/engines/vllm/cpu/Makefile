@@ -24,5 +24,5 @@ torch.h.gch:
 
 cpu_attn.o: dispatch.stamp
 dispatch.stamp:
-	cd $(SRC)/csrc/cpu && $(PY) generate_cpu_attn_dispatch.py
+	PYTHONPATH=$(SRC)/csrc/cpu $(PY) $(HERE)choose_kernels.py
 	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks of the vLLM connector. `make bench-vllm` runs them."""
