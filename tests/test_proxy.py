@@ -1,5 +1,6 @@
 """`ucmctl proxy` in front of small HTTP servers."""
 
+import contextlib
 import gzip
 import http.client
 import json
@@ -118,6 +119,86 @@ def test_each_event_reaches_the_client_before_the_next_is_sent(proxy, backend):
     assert reply.read() == b""
 
 
+@pytest.mark.parametrize(
+    ("method", "raw", "expected"),
+    [
+        ("POST", b"HTTP/1.0 200 OK\r\n\r\nto the end", (200, b"to the end")),
+        (
+            "POST",
+            b"HTTP/1.1 103 Hints\r\nLink: a\r\n\r\nHTTP/1.0 201 OK\r\n\r\nreal",
+            (201, b"real"),
+        ),
+        ("POST", b"HTTP/1.0 204 No Content\r\n\r\n", (204, b"")),
+        ("HEAD", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n", (200, b"")),
+    ],
+)
+def test_every_way_to_end_a_reply_is_understood(proxy, backend, method, raw, expected):
+    backend.answer = lambda exchange: (exchange.wfile.write(raw), exchange.drop())
+    reply = proxy.send(None, method=method).getresponse()
+    assert (reply.status, reply.read(), reply.headers["Link"]) == (*expected, None)
+
+
+def test_a_reply_that_is_not_http_is_named(proxy, backend):
+    backend.answer = lambda exchange: exchange.wfile.write(b"-ERR unknown command\r\n")
+    status, reply = proxy.ask(chat("a"))
+    assert status == 502
+    assert reply["error"]["message"].endswith(f"{backend.url}: its reply is not HTTP")
+
+
+def test_connections_are_reused_but_not_one_that_the_engine_closed(proxy, backend):
+    backend.answer = lambda exchange: exchange.reply({"port": exchange.client_address[1]})
+    assert len({proxy.ask({})[1]["port"] for _ in range(20)}) < 5  # A check may borrow one.
+    backend.close_connections()
+    proxy.health()  # By its answer, the proxy has seen them close.
+    assert proxy.ask({})[0] == 200
+
+
+def test_a_client_that_does_not_read_slows_the_engine(proxy, backend):
+    sent = []
+
+    def answer(exchange):
+        exchange.begin_stream()
+        exchange.connection.settimeout(0.5)
+        with contextlib.suppress(TimeoutError):
+            while len(sent) < 256:
+                exchange.stream(bytes(1 << 20))
+                sent.append(1)
+        exchange.drop()
+        done.set()
+
+    backend.answer, done = answer, threading.Event()
+    with contextlib.closing(proxy.send({})):
+        assert done.wait(60)
+    assert len(sent) < 64  # The kernel's buffers take a few.
+
+
+def test_an_engine_behind_tls_is_served_only_if_its_certificate_is_trusted(
+    directory, cleanups, monkeypatch
+):
+    certificate = directory / "engine.pem"
+    run(
+        [
+            *("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=engine"),
+            *(
+                "-addext",
+                "subjectAltName=IP:127.0.0.1",
+                "-keyout",
+                certificate,
+                "-out",
+                certificate,
+            ),
+        ],
+        check=True,
+    )
+    backend = cleanups.enter_context(Backend(certificate=certificate))
+    with Proxy("--engine", backend.url) as proxy:
+        assert "certificate verify failed" in proxy.ask({})[1]["error"]["message"]
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    with Proxy("--engine", f"{backend.url}/models/a/v1") as proxy:
+        assert proxy.ask({}) == (200, {"from": backend.url})
+    assert backend.received[-1][1] == f"/models/a{CHAT}"
+
+
 def test_a_large_reply_arrives_whole(proxy, backend):
     body = bytes(range(256)) * (1 << 15)
     backend.answer = lambda exchange: exchange.reply(body)
@@ -229,7 +310,7 @@ def test_conversations_spread_out_and_stay_until_their_engine_is_too_busy(start_
     for backend in backends:
         backend.reset()
         backend.answer = Exchange.wait_for_hang_up
-    for _ in range(120):  # More than the HTTP library's default limit on connections.
+    for _ in range(120):
         proxy.send(chat(0))
     eventually(lambda: sum(len(backend.received) for backend in backends) == 120)
     assert max(len(backend.received) for backend in backends) <= 1.25 * 40 + 5
@@ -320,7 +401,7 @@ def test_a_port_in_use_gets_one_line(backend):
 
 def test_without_the_extra_ucmctl_starts_and_names_the_fix(backend):
     script = (
-        "import sys; sys.modules.update(aiohttp=None, msgspec=None, uvloop=None); "
+        "import sys; sys.modules.update(aiohttp=None, httptools=None, msgspec=None, uvloop=None); "
         "from ucmd.ctl.main import main; main()"
     )
     result = run([sys.executable, "-c", script, "proxy", "--engine", backend.url])

@@ -6,6 +6,7 @@ import http.server
 import json
 import re
 import socket
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -79,7 +80,7 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.server.answer(self)
 
-    do_GET = do_DELETE = do_POST
+    do_GET = do_HEAD = do_DELETE = do_POST
 
     def setup(self):
         super().setup()
@@ -121,9 +122,13 @@ class Backend(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, port=0):
+    def __init__(self, port=0, certificate=None):
         super().__init__(("127.0.0.1", port), Exchange)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http{'s' if certificate else ''}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.connections = []
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -140,6 +145,9 @@ class Backend(http.server.ThreadingHTTPServer):
     def kill(self):
         self.shutdown()
         self.server_close()
+        self.close_connections()
+
+    def close_connections(self):
         for connection in self.connections:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

@@ -8,7 +8,7 @@ import typer
 
 from ucmd.ipc.text import parse_size
 
-_EXTRA = ("aiohttp", "msgspec", "uvloop")
+_EXTRA = ("aiohttp", "httptools", "msgspec", "uvloop")
 
 
 def _option(*names: str, metavar: str, text: str) -> Any:

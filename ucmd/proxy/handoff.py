@@ -7,11 +7,11 @@ decoder gets the request as it came, and so any error that the client sees is th
 import asyncio
 from collections import Counter
 
-import aiohttp
 import msgspec
 
-from ucmd.proxy.pool import Call, NoEngine, Pool, log
+from ucmd.proxy.pool import Pool, log
 from ucmd.proxy.prompt import Fields, Prompt, read_fields
+from ucmd.proxy.upstream import Call, Reply, UpstreamError
 
 _PATHS = ("/v1/completions", "/v1/chat/completions")
 _PARAMS = "kv_transfer_params"
@@ -20,6 +20,8 @@ _ABOUT_THE_REPLY = {
     *("max_completion_tokens", "min_tokens", "stream_options"),
     *("n", "best_of", "use_beam_search"),
 }
+# The proxy reads the prefill's reply itself, and a rank that the client names is the decoder's.
+_DECODERS_HEADERS = (b"accept", b"accept-encoding", b"x-data-parallel-rank")
 _TROUBLES = {
     "nothing_saved": "a prefill engine saved nothing: the prompt is shorter than a block, "
     "or the engine lacks the ucmd connector or its daemon",
@@ -55,25 +57,23 @@ class HandOff:
         if not self.pool.is_up():
             return "no_engine", None
         kept = {name: value for name, value in fields.items() if name not in _ABOUT_THE_REPLY}
-        headers = call.headers.copy()
-        # The proxy reads this reply itself, and the client's rank is one of the decoder's.
-        for name in ("Accept", "Accept-Encoding", "X-data-parallel-rank"):
-            headers.popall(name, None)
+        headers = [each for each in call.headers if each[0].lower() not in _DECODERS_HEADERS]
         call = call._replace(headers=headers, body=msgspec.json.encode(kept | _ONE_TOKEN))
         try:
-            async with (
-                asyncio.timeout(self._timeout_seconds),
-                self.pool.send(call, prompt) as reply,
-            ):
-                body = await reply.read()
+            async with asyncio.timeout(self._timeout_seconds):
+                status, body = await self.pool.send(call, prompt, _read)
         except TimeoutError:
             return "timed_out", None
-        except (NoEngine, aiohttp.ClientError):
+        except UpstreamError:
             return "no_engine", None
-        if reply.status != 200:
+        if status != 200:
             return "refused", None
         answer = read_fields(body)
         return ("handed_off", answer[_PARAMS]) if _has(answer, _PARAMS) else ("nothing_saved", None)
+
+
+async def _read(reply: Reply) -> tuple[int, bytes]:
+    return reply.status, await reply.read_all()
 
 
 def _scores_prompt(fields: Fields) -> bool:

@@ -45,7 +45,8 @@ def read_fields(body: bytes) -> Fields:
 
 
 def read_prompt(fields: Fields) -> Prompt:
-    text = memoryview(b"".join([fields[name] for name in _PROMPT_FIELDS if name in fields]))
+    parts = [fields[name] for name in _PROMPT_FIELDS if name in fields]
+    text = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
     key = xxh3_64_intdigest(b",".join([fields.get(name, b"") for name in _SEPARATING_FIELDS]))
     pieces = _PIECES[: bisect_right(CUTS, len(text)) - 1]
     return Prompt([key := xxh3_64_intdigest(text[piece], key) for piece in pieces], len(text))

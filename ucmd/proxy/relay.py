@@ -1,26 +1,24 @@
 """Answers a client: reads its request, has an engine serve it, and streams the reply back."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 
 from ucmd.ipc.text import format_size
 from ucmd.proxy.handoff import HandOff
-from ucmd.proxy.pool import Call, NoEngine, Pool
+from ucmd.proxy.pool import Pool
 from ucmd.proxy.prompt import read_fields, read_prompt
+from ucmd.proxy.upstream import Call, Headers, Reply, UpstreamError
 
 _STALL_SECONDS = 60
 # These describe one connection, or are set anew for the next.
-_NOT_PASSED_ON = frozenset(
-    {
-        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer"),
-        *("transfer-encoding", "upgrade", "host", "content-length", "expect"),
-    }
-)
+_NOT_PASSED_ON = {
+    *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"te"),
+    *(b"trailer", b"transfer-encoding", b"upgrade", b"host", b"content-length", b"expect"),
+}
 
 
 class Relay:
@@ -44,15 +42,15 @@ class Relay:
         if body is None:
             limit = format_size(self._max_body_bytes)
             return _error(413, f"the request is over the limit of {limit}; see --max-body")
-        call = Call(request.method, request.rel_url.raw_path_qs, _passed_on(request.headers), body)
+        headers = _passed_on(request.raw_headers)
+        call = Call(request.method, request.rel_url.raw_path_qs, headers, body)
         fields = read_fields(body)
         prompt = read_prompt(fields)
         if self._handoff:
             call = await self._handoff.prepare(call, fields, prompt)
         try:
-            async with self._pool.send(call, prompt) as reply:
-                return await _pass_back(reply, request)
-        except NoEngine as error:
+            return await self._pool.send(call, prompt, lambda reply: _pass_back(reply, request))
+        except UpstreamError as error:
             return _error(502, str(error))
 
     async def _read_body(self, request: web.BaseRequest) -> bytes | None:
@@ -84,25 +82,27 @@ async def _read_some(body: aiohttp.StreamReader) -> bytes:
         return await body.readany()
 
 
-async def _pass_back(reply: aiohttp.ClientResponse, request: web.BaseRequest) -> web.StreamResponse:
-    headers = _passed_on(reply.headers)
-    if reply.content.is_eof():  # It is all here, so it can leave in one write.
-        return web.Response(status=reply.status, headers=headers, body=reply.content.read_nowait())
+async def _pass_back(reply: Reply, request: web.BaseRequest) -> web.StreamResponse:
+    headers = [
+        (name.decode(), value.decode(errors="replace")) for name, value in _passed_on(reply.headers)
+    ]
+    if reply.ended:  # It is all here, so it can leave in one write.
+        return web.Response(status=reply.status, headers=headers, body=await reply.read_all())
     response = web.StreamResponse(status=reply.status, headers=headers)
-    response.content_length = reply.content_length
+    response.content_length = reply.length
     try:
         await response.prepare(request)
-        while chunk := await reply.content.readany():
+        while chunk := await reply.read_some():
             await response.write(chunk)
-    except (aiohttp.ClientError, ConnectionError):
+    except (UpstreamError, ConnectionError):
         # A reply that was cut short must not reach the client with a proper end.
         if request.transport:
             request.transport.close()
     return response
 
 
-def _passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    return CIMultiDict([each for each in headers.items() if each[0].lower() not in _NOT_PASSED_ON])
+def _passed_on(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [each for each in headers if each[0].lower() not in _NOT_PASSED_ON]
 
 
 def _describe(pool: Pool) -> list[dict[str, Any]]:

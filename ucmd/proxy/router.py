@@ -27,6 +27,8 @@ class SeenPrefixes:
         self._new.update(prompt.keys)
 
     def matched_bytes(self, prompt: Prompt) -> int:
+        if not prompt.keys or self._lacks(prompt.keys[0]):
+            return 0
         # A key is never there without those before it, so bisection finds the first one missing.
         return CUTS[bisect_left(prompt.keys, True, key=self._lacks)]
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ucmd.proxy.handoff import HandOff
-from ucmd.proxy.pool import Pool, log, new_session
+from ucmd.proxy.pool import Pool, log
 from ucmd.proxy.relay import Relay
 from ucmd.proxy.router import Router
 
@@ -41,9 +41,8 @@ def run(settings: Settings) -> None:
 
 async def _serve(settings: Settings) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        session = await stack.enter_async_context(new_session())
-        pool = Pool(session, Router(settings.engines, settings.load_bound))
-        prefills = Pool(session, Router(settings.prefills, settings.load_bound))
+        pool = Pool(Router(settings.engines, settings.load_bound))
+        prefills = Pool(Router(settings.prefills, settings.load_bound))
         handoff = HandOff(prefills, settings.prefill_seconds) if settings.prefills else None
         server = web.Server(
             Relay(pool, handoff, settings.max_body_bytes).handle,
