@@ -86,6 +86,7 @@ class RingServer:
     def finish_job(
         self, job: int, checksums: Sequence[int | None], pages: Sequence[int], /
     ) -> None: ...
+    def set_quotas(self, quotas: Sequence[tuple[str, float]], /) -> None: ...
     def share(self, stores: int, probe_seconds: float, /) -> None: ...
     def next_probe(self) -> int: ...
     def probe_wants(self, probe: int, /) -> tuple[Any, bytes, bytes, float] | None:
@@ -117,7 +118,7 @@ def borrow_pages(
     An extent is (its block's position from `first`, offset, size).
     """
 
-def return_pages(session: Session, grant: int, filled: int, /) -> int:
+def return_pages(session: Session, grant: int, filled: int, damaged: bool, /) -> int:
     """Ends a grant, and publishes its first `filled` blocks. Returns how many it did."""
 
 # The simulator

@@ -30,7 +30,17 @@ nb::dict to_dict(const Traffic& traffic) {
   dict["stored_blocks"] = traffic.stored_blocks;
   dict["stored_bytes"] = traffic.stored_bytes;
   dict["declined_stores"] = traffic.declined_stores;
+  dict["saved_tokens"] = traffic.saved_tokens;
+  constexpr const char* kCauses[kMissCauses] = {"never_stored", "evicted", "other_namespace", "incomplete", "damaged", "too_slow"};
+  nb::dict misses;
+  for (size_t cause = 0; cause < kMissCauses; ++cause) misses[kCauses[cause]] = traffic.misses[cause];
+  dict["missed_blocks"] = misses;
   return dict;
+}
+
+nb::tuple to_tuple(const Histogram& times) {
+  return nb::make_tuple(std::vector(times.buckets.begin(), times.buckets.end()),
+                        std::chrono::duration<double>(times.total).count());
 }
 
 nb::dict to_dict(const ClientStats& client) {
@@ -40,7 +50,7 @@ nb::dict to_dict(const ClientStats& client) {
 }
 
 nb::dict to_dict(const Namespace& space) {
-  nb::dict dict;
+  nb::dict dict = to_dict(space.traffic);
   dict["digest"] = nb::bytes(&space.spec.digest, sizeof(Hash));
   dict["description"] = nb::bytes(space.spec.description.data(), space.spec.description.size());
   dict["clients"] = space.attachments;
@@ -48,7 +58,6 @@ nb::dict to_dict(const Namespace& space) {
   dict["payload_bytes"] = space.dram.payload_bytes;
   dict["ssd_entries"] = space.lower.entries;
   dict["ssd_payload_bytes"] = space.lower.payload_bytes;
-  dict["hit_blocks"] = space.hit_blocks;
   return dict;
 }
 
@@ -72,6 +81,11 @@ nb::dict stats_of(RingServer& server) {
   dict["namespaces"] = namespaces;
   dict["traffic"] = to_dict(stats.traffic);
   dict["holds"] = stats.holds;
+  nb::dict latencies;
+  latencies["lookup"] = to_tuple(stats.latencies.lookup);
+  latencies["load"] = to_tuple(stats.latencies.load);
+  latencies["store"] = to_tuple(stats.latencies.store);
+  dict["latencies"] = latencies;
   return dict;
 }
 
@@ -136,6 +150,12 @@ void bind_server(nb::module_& module) {
              const ReleasedGil unlocked;
              return self.purge(digests);
            })
+      .def(
+          "set_quotas",
+          [](RingServer& self, const std::vector<std::pair<std::string, double>>& quotas) {
+            self.with_cache([&](Cache& cache) { cache.set_quotas(quotas); });
+          },
+          WithoutGil())
       .def("attach", &RingServer::attach, WithoutGil())
       .def("hang_up", &RingServer::hang_up, WithoutGil())
       .def("detach", &RingServer::detach, WithoutGil())

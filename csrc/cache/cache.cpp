@@ -69,19 +69,21 @@ Namespace& Cache::space_of(const Attachment& client, const Request& request) {
   return *client.spaces[request.space];
 }
 
-void Cache::count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount) {
-  client.traffic.*counter += amount;
-  traffic_.*counter += amount;
+void Cache::count_lookup(Attachment& client, Namespace& space, std::span<const Hash> keys,
+                         uint32_t longest) {
+  const bool late = probes_ && probes_->awaited_in_vain(space, keys);
+  const auto misses = misses_ ? misses_->explain(space, keys.subspan(longest), late) : MissCounts{};
+  for (Traffic* traffic : books(client, space)) {
+    ++traffic->lookups;
+    traffic->requested_blocks += keys.size();
+    traffic->hit_blocks += longest;
+    for (size_t cause = 0; cause < kMissCauses; ++cause) traffic->misses[cause] += misses[cause];
+  }
 }
 
 void Cache::record_match(Attachment& client, Namespace& space, const Request& request,
                          std::span<const Hash> keys, uint32_t longest, Time now) {
-  if (!(request.flags & kUncounted)) {
-    count(client, &Traffic::lookups, 1);
-    count(client, &Traffic::requested_blocks, keys.size());
-    count(client, &Traffic::hit_blocks, longest);
-    space.hit_blocks += longest;
-  }
+  if (!(request.flags & kUncounted)) count_lookup(client, space, keys, longest);
   const auto below = matcher_.use_lower(space, keys, now);
   requests_.looked_up(space, keys, matcher_, request.flags & kUncounted, now);
   if (longest > 0) {
@@ -94,7 +96,7 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
 
 Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
                    std::vector<Placement>& placements) {
-  const Namespace& space = space_of(client, request);
+  Namespace& space = space_of(client, request);
   const Chain chain{space,
                     request.group,
                     request.shard,
@@ -128,6 +130,8 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
               .hurried = hurried,
               .courier = request.flags & kCourier ? std::optional(request.probe) : std::nullopt,
               .block_bytes = chain.block_bytes(),
+              .space = &space,
+              .began = now,
               .deadline = now + grant_lifetime_};
   GrantBuilder builder(client, request, chain, std::move(reachable), grant);
   Verdict verdict = grant.storing ? builder.reserve(lower()) : builder.acquire();
@@ -136,7 +140,8 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
   if (lower_ && (storing || !grant.courier)) verdict = consult_lower(chain, grant, verdict);
   if (!grant.courier) {
-    if (storing && verdict == Verdict::kEnd) count(client, &Traffic::declined_stores, 1);
+    for (Traffic* traffic : books(client, space)) traffic->declined_stores += storing && verdict == Verdict::kEnd;
+    if (!storing) grant.saved_blocks = chain.saved_by(grant.count);
     requests_.granted(client.id, chain, grant);
   }
 
@@ -168,10 +173,21 @@ uint32_t Cache::commit(Attachment& client, const Request& request, Time now) {
   const auto found = client.grants.find(request.id);
   if (found == client.grants.end()) throw ProtocolError("no such grant");
   Grant& grant = found->second;
-  if (grant.courier) grant.truncate(std::min(grant.count, request.transfer_keys));
+  if (grant.courier) {
+    const std::vector<BlockId>& blocks = grant.stakes[0].claims;
+    if (request.flags & kDamagedNext && misses_ && request.transfer_keys < blocks.size()) {
+      misses_->damaged(grant.space->spec.digest, dram().index()[blocks[request.transfer_keys]].hash);
+    }
+    grant.truncate(std::min(grant.count, request.transfer_keys));
+  } else if (misses_) {
+    (grant.storing ? latencies_.store : latencies_.load).add(now - grant.began);
+  }
   if (!grant.storing) {
-    count(client, &Traffic::loaded_blocks, grant.count);
-    count(client, &Traffic::loaded_bytes, uint64_t{grant.count} * grant.block_bytes);
+    for (Traffic* traffic : books(client, *grant.space)) {
+      traffic->loaded_blocks += grant.count;
+      traffic->loaded_bytes += uint64_t{grant.count} * grant.block_bytes;
+      traffic->saved_tokens += uint64_t{grant.saved_blocks} * grant.space->block_tokens;
+    }
   }
   const uint32_t in_place = grant.stale() ? 0 : publish(client, grant);
   if (outbox_ && grant.storing) share_published(grant, now);
@@ -189,6 +205,7 @@ void Cache::share_published(const Grant& grant, Time now) {
 uint32_t Cache::publish(Attachment& client, Grant& grant) {
   // Where another writer came first, this one's bytes must not reach a pool either.
   std::vector<bool> lost(grant.count);
+  uint64_t stored = 0;
   for (const Stake& stake : grant.stakes) {
     for (const Stake::Pin& pin : stake.pins) {
       if (!pin.writing) {
@@ -203,14 +220,16 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
         }
       } else if (dram().publish(stake.claims[pin.position], pin.entry)) {
         namespaces_.entry_added(dram().entries()[pin.entry].key, &Namespace::dram);
-        if (grant.courier) continue;
-        count(client, &Traffic::stored_blocks, 1);
-        count(client, &Traffic::stored_bytes, grant.block_bytes);
+        stored += !grant.courier;
       } else {
         lost[pin.position] = true;
       }
     }
     stake.tier->policy().used(stake.claims);
+  }
+  for (Traffic* traffic : books(client, *grant.space)) {
+    traffic->stored_blocks += stored;
+    traffic->stored_bytes += stored * grant.block_bytes;
   }
   if (lower_ && grant.storing && grant.hurried && lower_->write_behind.overloaded()) {
     lower_->write_behind.sweep_later();
@@ -236,6 +255,23 @@ Time Cache::expire(Time now) {
   }
   return std::min(
       {next_stale_grant_, holds_.expire(now), probes_ ? probes_->expire(now) : Time::max()});
+}
+
+void Cache::diagnose() {
+  misses_ = std::make_unique<Misses>(dram(), lower_ ? &lower_->volumes : nullptr);
+  namespaces_.on_added = [this](const EntryKey& key) { misses_->stored(key); };
+  namespaces_.on_damaged = [this](const EntryKey& key) { misses_->damaged(key.space, key.block); };
+}
+
+void Cache::set_quotas(const std::vector<std::pair<std::string, double>>& quotas) {
+  std::vector<double> shares;
+  for (const auto& [model, share] : quotas) {
+    namespaces_.quota_models.push_back(model);
+    shares.push_back(share);
+  }
+  auto quota_of = [this](GroupId group) { return namespaces_.quota_of(group); };
+  dram().set_quotas(shares, quota_of);
+  if (lower_) lower_->volumes.tier().set_quotas(shares, quota_of);
 }
 
 void Cache::share(size_t stores, Duration probe_deadline) {

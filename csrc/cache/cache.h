@@ -8,21 +8,19 @@
 #include "cache/grant.h"
 #include "cache/holds.h"
 #include "cache/matcher.h"
+#include "cache/misses.h"
 #include "cache/requests.h"
+#include "common/histogram.h"
 #include "shared/outbox.h"
 #include "shared/probes.h"
 
 namespace ucmd {
 
-struct Traffic {
-  uint64_t lookups = 0;
-  uint64_t requested_blocks = 0;
-  uint64_t hit_blocks = 0;
-  uint64_t loaded_blocks = 0;
-  uint64_t loaded_bytes = 0;
-  uint64_t stored_blocks = 0;
-  uint64_t stored_bytes = 0;
-  uint64_t declined_stores = 0;
+// A lookup's is the daemon's time to answer. A transfer's is from a batch's grant to its commit.
+struct Latencies {
+  Histogram lookup;
+  Histogram load;
+  Histogram store;
 };
 
 // What one client process has in the cache.
@@ -68,6 +66,7 @@ class Cache {
       return answer(Reply{pending ? Verdict::kPending : Verdict::kEnd}, std::span<const uint8_t>());
     }
     answer(Reply{.count = longest, .id = longest > 0 ? holds_.next_id() : 0}, matcher_.usable());
+    if (misses_) latencies_.lookup.add(Clock::now() - now);
     record_match(client, space, request, keys, longest, now);
   }
   // Serves a kAcquire or a kReserve.
@@ -79,6 +78,10 @@ class Cache {
   // Ends holds and makes grants stale as they fall due. Returns when to call again.
   Time expire(Time now);
 
+  // Turns on the causes of misses, and the latencies, which a simulation has no use for.
+  void diagnose();
+  // Each is a model, as in Namespaces, and its share of DRAM and of the lower tier. Both are empty.
+  void set_quotas(const std::vector<std::pair<std::string, double>>& quotas);
   // Turns on the shared stores, before any client attaches.
   void share(size_t stores, Duration probe_deadline);
   void add_pool(Place place, const TierOptions& options);
@@ -95,11 +98,15 @@ class Cache {
   Namespaces& namespaces() { return namespaces_; }
   const std::map<AttachmentId, Attachment>& attachments() const { return attachments_; }
   const Traffic& traffic() const { return traffic_; }
+  const Latencies& latencies() const { return latencies_; }
 
  private:
   Tier& dram() { return *tiers_[kDram]; }
   static Namespace& space_of(const Attachment& client, const Request& request);
-  void count(Attachment& client, uint64_t Traffic::* counter, uint64_t amount);
+  std::array<Traffic*, 3> books(Attachment& client, Namespace& space) {
+    return {&traffic_, &client.traffic, &space.traffic};
+  }
+  void count_lookup(Attachment& client, Namespace& space, std::span<const Hash> keys, uint32_t longest);
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, uint32_t longest, Time now);
   Verdict consult_lower(const Chain& chain, const Grant& grant, Verdict verdict);
@@ -121,6 +128,8 @@ class Cache {
   Time next_stale_grant_ = Time::max();
   std::map<AttachmentId, Attachment> attachments_;
   Traffic traffic_;
+  Latencies latencies_;
+  std::unique_ptr<Misses> misses_;
 };
 
 }  // namespace ucmd

@@ -28,6 +28,15 @@ StoreHints Chain::hints() const {
           .begins = request.first_position == 0 && group == 0};
 }
 
+uint32_t Chain::saved_by(uint32_t count) const {
+  const auto& groups = space.spec.groups;
+  const size_t first_full = std::ranges::find(groups, 0u, &GroupSpec::window) - groups.begin();
+  if (!in_first_shard()) return 0;
+  if (first_full < groups.size()) return group == first_full ? count : 0;
+  const bool ends = group == 0 && request.first_position + count == request.transfer_keys;
+  return ends ? request.transfer_keys : 0;
+}
+
 BlockId Stake::claim_next(const Chain& chain, BlockId found) {
   const Hash& key = chain.keys[claims.size()];
   BlockId block = found;

@@ -31,6 +31,8 @@ struct Chain {
   // The leading keys as a policy sees them, given their blocks in its tier.
   Stretch stretch(const Tier& tier, std::span<const BlockId> blocks) const;
   StoreHints hints() const;
+  // How many blocks of prefill a load of the leading `count` saves. One group and shard count them.
+  uint32_t saved_by(uint32_t count) const;
 };
 
 // What one grant has in one tier: a claim on each of a chain's leading blocks, and a pin on each
@@ -71,6 +73,9 @@ struct Grant {
   std::optional<uint32_t> courier{};  // Only if it is a courier's: the probe that it serves.
   uint32_t count = 0;
   uint32_t block_bytes = 0;
+  Namespace* space = nullptr;
+  uint32_t saved_blocks = 0;  // How much of a prompt a load of it stands for. See saved_by.
+  Time began;
   Time deadline;
   std::vector<Stake> stakes{};  // DRAM's comes first.
 

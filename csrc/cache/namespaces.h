@@ -1,10 +1,12 @@
 #pragma once
 
-#include <memory>
+#include <functional>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "cache/entry_table.h"
+#include "cache/traffic.h"
 #include "ipc/protocol.h"
 
 namespace ucmd {
@@ -23,7 +25,8 @@ struct Namespace {
   uint64_t attachments = 0;
   Usage dram{};
   Usage lower{};
-  uint64_t hit_blocks = 0;
+  uint32_t block_tokens = 0;
+  Traffic traffic{};
   EntryId note = kNone;  // Its spec, for the next daemon, while it has entries in DRAM.
 };
 
@@ -43,6 +46,14 @@ class Namespaces {
   void entry_removed(const EntryKey& key, Usage Namespace::* tier);
   std::vector<Namespace> list() const;
 
+  // The first quota that names the model of a group.
+  std::optional<size_t> quota_of(GroupId group) const;
+
+  // For each quota, a model as JSON writes it, with no quotes. It covers `model@anything` too.
+  std::vector<std::string> quota_models;
+  // Told of each entry that DRAM or the lower tier gains, and of each that fails its checksum.
+  std::function<void(const EntryKey&)> on_added = [](const EntryKey&) {};
+  std::function<void(const EntryKey&)> on_damaged = on_added;
   // The digests that are being purged. Their blocks must not move between tiers meanwhile.
   std::unordered_multiset<Hash, HashHasher> purging;
 
@@ -51,6 +62,7 @@ class Namespaces {
 
   EntryTable& notes_;
   std::unordered_map<Hash, Namespace, HashHasher> by_digest_;
+  std::unordered_map<GroupId, size_t> quotas_;
   GroupId next_group_ = 0;
 };
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cache/entry_table.h"
-#include "policy/policy.h"
+#include "policy/quotas.h"
 
 namespace ucmd {
 
@@ -63,6 +63,10 @@ class Tier {
   uint64_t capacity_bytes() const { return limits_.capacity_bytes; }
   PageAllocator& pages(size_t volume = 0) { return volumes_[volume]; }
   TierStats stats() const;
+  // Only while it is empty.
+  void set_quotas(std::span<const double> shares, Quotas::QuotaOf quota_of) {
+    policy_ = std::make_unique<Quotas>(std::move(policy_), index_, shares, capacity_bytes(), std::move(quota_of));
+  }
 
   void claim(BlockId block) { ++index_[block].claims; }
   // Claims a block, adding it to the index and, unless `parent` is null, to the tree.

@@ -50,7 +50,7 @@ class Session {
   void drop_hold(uint64_t hold);
   // Sends a kAcquire or a kReserve, and sets its id. A grant that comes too late is released.
   Channel::Answer grant(const NamespaceSpec& space, Request& request, std::span<const Hash> keys);
-  uint32_t commit(uint64_t grant, uint32_t courier_filled = 0);
+  uint32_t commit(uint64_t grant, uint32_t courier_filled = 0, uint16_t flags = 0);
   // Ends a grant with a kCommit or a kRelease, without waiting.
   void end_grant(Op op, uint64_t grant);
 

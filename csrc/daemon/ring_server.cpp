@@ -30,6 +30,7 @@ RingServer::RingServer(const CacheOptions& options)
     : cache_(options),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       command_bell_(eventfd(0, EFD_CLOEXEC)) {
+  cache_.diagnose();
   watch(command_bell_.number());
   thread_ = std::thread([this] { loop(); });
   pthread_setname_np(thread_.native_handle(), "ucmd-rings");
@@ -158,7 +159,7 @@ void RingServer::ping() {
 
 ServerStats RingServer::stats() {
   return run([&] {
-    ServerStats stats{{}, {}, cache_.namespaces().list(), cache_.traffic(), cache_.holds().size()};
+    ServerStats stats{{}, {}, cache_.namespaces().list(), cache_.traffic(), cache_.holds().size(), cache_.latencies()};
     for (Place place = 0; place < kMaxPlaces; ++place) {
       if (const Tier* tier = cache_.tier(place)) stats.tiers[place] = tier->stats();
     }

@@ -22,6 +22,7 @@ struct ServerStats {
   std::vector<Namespace> namespaces;
   Traffic traffic;
   size_t holds;
+  Latencies latencies;
 };
 
 // The thread that owns the cache and serves every ring. It never takes the GIL, and shares no lock

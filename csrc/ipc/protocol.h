@@ -60,6 +60,7 @@ enum RequestFlags : uint16_t {
   kPolling = 64,       // kMatch: no lookup. Reply: kPending while the shared stores are asked.
   kCourier = 128,      // kReserve, kAcquire: for a shared store, so no engine's traffic.
   kEssential = 256,    // kReserve: the policy may not decline it.
+  kDamagedNext = 512,  // kCommit: a courier stopped at a record that failed its check.
 };
 
 using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.

@@ -128,6 +128,7 @@ void Promoter::land(const Flight& flight, const Checksums& checksums, Time now) 
     });
     if (wanted && checksums[i] != volumes_.checksum(move.lower_entry)) {
       ++stats.damaged_entries;
+      namespaces_.on_damaged(source.key);
       lower_.evict(move.lower_block);
     } else if (wanted && dram_.publish(move.dram_block, move.dram_entry)) {
       namespaces_.entry_added(source.key, &Namespace::dram);

@@ -11,12 +11,16 @@ constexpr size_t kMaxProbeBlocks = 1 << 17;  // Over all groups.
 // An answer serves everyone who was polling for it, but is soon out of date.
 constexpr Duration kLinger = 100ms;
 
+uint32_t id_of(const Namespace& space, std::span<const Hash> keys) {
+  return scramble(keys.back(), space.first_group) + keys.size();
+}
+
 }  // namespace
 
 Probes::Probe* Probes::find_or_start(const Namespace& space, std::span<const Hash> keys,
                                      size_t longest, Time now) {
   if (keys.empty()) return nullptr;
-  const uint32_t id = scramble(keys.back(), space.first_group) + keys.size();
+  const uint32_t id = id_of(space, keys);
   if (const auto found = probes_.find(id); found != probes_.end()) return &found->second;
   keys = keys.first(std::min(keys.size(), kMaxProbeBlocks / space.spec.groups.size()));
   if (longest >= keys.size() || running_ == kMaxRunning || probes_.size() == kMaxProbes) {
@@ -30,6 +34,7 @@ Probes::Probe* Probes::find_or_start(const Namespace& space, std::span<const Has
 bool Probes::poll(const Namespace& space, std::span<const Hash> keys, size_t longest, Time now) {
   Probe* probe = find_or_start(space, keys, longest, now);
   if (probe == nullptr) return false;
+  probe->overdue |= probe->running() && now >= probe->deadline;
   probe->polled = probe->running() && now < probe->deadline && longest < keys.size();
   if (!probe->running()) forget_by(*probe, now + kLinger);
   return probe->polled;
@@ -41,6 +46,11 @@ void Probes::looked_up(const Namespace& space, std::span<const Hash> keys, size_
   if (probe == nullptr) return;
   drop_claims(*probe);  // The lookup has a hold of its own.
   if (!probe->running()) forget_by(*probe, now + kLinger);
+}
+
+bool Probes::awaited_in_vain(const Namespace& space, std::span<const Hash> keys) const {
+  const auto found = keys.empty() ? probes_.end() : probes_.find(id_of(space, keys));
+  return found != probes_.end() && found->second.overdue;
 }
 
 std::optional<Probes::Wanted> Probes::wanted(uint32_t id, const Namespaces& namespaces, Time now) {

@@ -28,6 +28,8 @@ class Probes {
   // pending.
   bool poll(const Namespace& space, std::span<const Hash> keys, size_t longest, Time now);
   void looked_up(const Namespace& space, std::span<const Hash> keys, size_t longest, Time now);
+  // Whether a poll for these keys has been given up at its deadline.
+  bool awaited_in_vain(const Namespace& space, std::span<const Hash> keys) const;
 
   BlockingQueue<uint32_t> started;
   // What a running probe still lacks. Nothing, if no client is left to want it.
@@ -44,6 +46,7 @@ class Probes {
     Time deadline;
     Time forget_at = Time::max();
     bool polled = false;
+    bool overdue = false;
     std::vector<BlockId> claims{};
 
     bool running() const { return !keys.empty(); }

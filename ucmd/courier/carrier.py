@@ -126,7 +126,8 @@ class Carrier:
                 if flights:
                     filled, counts = flights[0].outcome.result()
                     flight = flights.popleft()
-                    published = _native.return_pages(self._session, flight.grant, filled)
+                    damaged = counts["damaged_entries"] > 0
+                    published = _native.return_pages(self._session, flight.grant, filled, damaged)
                     yield counts
                     if fetching and published < flight.blocks:
                         return
@@ -138,7 +139,7 @@ class Carrier:
         finally:
             wait([flight.outcome for flight in flights])
             for flight in flights:
-                _native.return_pages(self._session, flight.grant, 0)
+                _native.return_pages(self._session, flight.grant, 0, False)
 
     def _borrow(
         self, spec: _native.NamespaceSpec, route: _Route, run: range

@@ -4,6 +4,7 @@ from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.ctl import contents, status
 from ucmd.ctl.bench.command import bench
 from ucmd.ctl.demo.command import demo
+from ucmd.ctl.doctor.command import doctor
 from ucmd.ctl.install_service import install_service
 from ucmd.ctl.simulate.command import simulate
 from ucmd.ctl.trace.command import trace
@@ -12,6 +13,7 @@ from ucmd.proxy.command import proxy
 app = new_app()
 app.command()(status.ping)
 app.command()(status.stats)
+app.command()(doctor)
 app.command()(contents.ls)
 app.command()(contents.flush)
 app.command()(contents.purge)

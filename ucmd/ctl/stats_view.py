@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from ucmd.ctl.doctor.engines import CAUSES, idle_engines
 from ucmd.ipc.text import format_size, printable
 
 _MAX_NAME_CHARACTERS = 200
@@ -21,11 +22,16 @@ def render(stats: dict[str, Any]) -> Group:
     parts: list[Text | Table] = [
         _text(f"ucmd {daemon['version']} on {daemon['socket']}, pid {daemon['pid']}, up {uptime}"),
         _text(
-            f"{traffic['lookups']:,} lookups hit {_hit_ratio(traffic)} of their blocks; "
-            f"loaded {format_size(traffic['loaded_bytes'])}, "
+            f"{traffic['lookups']:,} lookups hit {_hit_ratio(traffic)} of their blocks, "
+            f"and loads saved {traffic['saved_tokens']:,} tokens"
+        ),
+        *_misses(traffic),
+        _text(
+            f"Loaded {format_size(traffic['loaded_bytes'])}, "
             f"stored {format_size(traffic['stored_bytes'])}, "
             f"declined {traffic['declined_stores']:,} stores"
         ),
+        *_latencies(stats["latency"]),
         _table(
             ("Tier", "Used", "Capacity", "Full", "Blocks", "Loaded", "Evicted", "Held"),
             [
@@ -55,7 +61,26 @@ def render(stats: dict[str, Any]) -> Group:
         parts.append(_table(headers, map(_client_row, stats["clients"])))
     else:
         parts.append(_text("No client is attached."))
+    parts += (_text(f"{each.text} {each.fix}") for each in idle_engines(stats))
     return Group(*parts)
+
+
+def _misses(traffic: dict[str, Any]) -> list[Text]:
+    shares = [
+        f"{_percent(blocks, traffic['requested_blocks'])} {CAUSES[cause]}"
+        for cause, blocks in traffic["missed_blocks"].items()
+        if blocks
+    ]
+    return [_text(f"Missed: {', '.join(shares)}")] if shares else []
+
+
+def _latencies(latency: dict[str, Any]) -> list[Text]:
+    times = [
+        f"{name} {1e3 * each['p50_seconds']:.3g}/{1e3 * each['p99_seconds']:.3g}"
+        for name, each in latency.items()
+        if each["count"]
+    ]
+    return [_text(f"Latency in ms, p50/p99: {', '.join(times)}")] if times else []
 
 
 def namespace_table(namespaces: list[dict[str, Any]]) -> Table:

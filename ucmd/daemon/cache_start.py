@@ -1,5 +1,6 @@
 """Brings the cache up: on the arena that a dead daemon left, or else on a new one."""
 
+import json
 import logging
 import os
 import time
@@ -81,6 +82,13 @@ def _memory_tier(config: Config, table: int, size: int) -> _native.TierOptions:
 
 
 def _start_rings(config: Config, arena: Arena) -> _native.RingServer:
+    rings = _new_rings(config, arena)
+    if config.quota:
+        rings.set_quotas([(json.dumps(name)[1:-1], share) for name, share in config.quota.items()])
+    return rings
+
+
+def _new_rings(config: Config, arena: Arena) -> _native.RingServer:
     dram = _memory_tier(config, arena.table_descriptor, arena.plan.size)
     if not config.ssd:
         return _native.RingServer(dram, config.hold_seconds, _GRANT_SECONDS)

@@ -23,6 +23,8 @@ _MAX_FILE_BYTES = 1 << 20
 _SMALLEST_PAGE_BYTES = 4 << 10
 _DRIVE_BYTES = range(1 << 20, 16 << 40)
 _MAX_STORES = 8
+_MAX_QUOTAS = 32
+_QUOTA = re.compile(r"(.+?)\s*:\s*([0-9]{1,3}(?:\.[0-9]+)?)\s*%", re.DOTALL)
 _GPU = re.compile(r"[0-9]{1,3}|GPU-[0-9a-f-]{36}")
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
@@ -49,6 +51,8 @@ class Config(BaseModel):
     history: Size | None = Field(None, le=1 << 50)
     decline_stores: bool = True
     hold_seconds: float = Field(5.0, gt=0, le=3600)
+    quota: dict[str, float] = Field(default_factory=dict)
+    metrics: tuple[str, int] | None = None
 
     @field_validator("socket")
     @classmethod
@@ -127,6 +131,31 @@ class Config(BaseModel):
         if len(urls) > _MAX_STORES:
             raise ValueError(f"there can be {_MAX_STORES} at most, not {len(urls)}")
         return urls
+
+    @field_validator("quota", mode="before")
+    @classmethod
+    def _read_quotas(cls, quotas: object) -> dict[str, float]:
+        shares: dict[str, float] = {}
+        for quota in _one_or_more(quotas):
+            found = _QUOTA.fullmatch(str(quota).strip())
+            if not found or float(found[2]) > 100:
+                raise ValueError(f"{quota!r} is not MODEL:SHARE, like llama:25%")
+            if found[1] in shares:
+                raise ValueError(f"{found[1]!r} is given twice")
+            shares[found[1]] = float(found[2]) / 100
+        if len(shares) > _MAX_QUOTAS:
+            raise ValueError(f"there can be {_MAX_QUOTAS} at most, not {len(shares)}")
+        return shares
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _read_address(cls, address: object) -> tuple[str, int] | None:
+        if address is None:
+            return None
+        host, _, port = str(address).strip().rpartition(":")
+        if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 1 << 16):
+            raise ValueError(f"{address!r} is not HOST:PORT, like 127.0.0.1:9469")
+        return host.strip("[]") or "127.0.0.1", int(port)
 
     @field_validator("policy")
     @classmethod

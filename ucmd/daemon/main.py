@@ -75,6 +75,13 @@ def serve(
     hold_seconds: Annotated[
         str | None, _option("SECONDS", "How long a lookup protects its blocks. Default: 5.")
     ] = None,
+    quota: Annotated[
+        list[str] | None,
+        _option("MODEL:SHARE", "The most of a full tier that a model keeps, like llama:25%."),
+    ] = None,
+    metrics: Annotated[
+        str | None, _option("HOST:PORT", "Serve Prometheus metrics there. Default: nowhere.")
+    ] = None,
     version: VersionFlag = False,
 ) -> None:
     """Run the KV-cache daemon of this host."""

@@ -4,15 +4,21 @@ import json
 import os
 import time
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from ucmd import _native
+from ucmd.backends import host_memory
 from ucmd.backends.arena import Arena
+from ucmd.backends.arena_plan import HUGE_PAGE_BYTES
 from ucmd.backends.hbm import HbmPools
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.config import Config
+from ucmd.daemon.latency import describe_latency
 from ucmd.daemon.mover import Mover
 from ucmd.daemon.sharing import Sharing
+
+_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 class Reporter:
@@ -41,6 +47,7 @@ class Reporter:
             "version": self._version,
             "pid": os.getpid(),
             "socket": str(self._config.socket),
+            "socket_mode": self._config.socket_mode,
             "uptime_seconds": round(time.monotonic() - self._started, 3),
         }
 
@@ -62,6 +69,13 @@ class Reporter:
             "ssd": self._mover.describe(),
             "stores": self._sharing.describe(),
             "traffic": native["traffic"],
+            "latency": {name: describe_latency(*t) for name, t in native["latencies"].items()},
+            "quotas": self._config.quota,
+            "host": {
+                "shm_free_bytes": host_memory.shm_free_bytes(),
+                "free_huge_page_bytes": host_memory.free_huge_pages() * HUGE_PAGE_BYTES,
+                "gpus": len(list(_GPUS.glob("*"))),
+            },
             "clients": [
                 {
                     "id": client.id,

@@ -128,12 +128,17 @@ class _Life:
                 listen(config.socket, int(config.socket_mode, 8), config.socket_group)
             )
             sharing = stack.enter_context(contextlib.closing(Sharing(config, rings)))
+            reporter = Reporter(config, arena, rings, attachments, pools, mover, sharing)
+            if config.metrics:
+                from ucmd.daemon.metrics import serve_metrics  # Others need not pay for its import.
+
+                serve_metrics(*config.metrics, reporter.stats)
             server = ControlServer(
                 listener,
                 config.socket_mode != "600",
                 attachments,
                 pools,
-                Reporter(config, arena, rings, attachments, pools, mover, sharing),
+                reporter,
                 TraceFeed(rings),
                 Maintenance(rings, mover, sharing),
             )

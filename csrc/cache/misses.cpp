@@ -1,0 +1,64 @@
+#include "cache/misses.h"
+
+namespace ucmd {
+namespace {
+
+constexpr uint64_t kRememberedBlocks = 1 << 20;
+constexpr size_t kMaxProbes = 8192;  // Past these, a lookup's blocks take the last cause found.
+
+}  // namespace
+
+Misses::Misses(Tier& dram, Volumes* volumes)
+    : dram_(dram), volumes_(volumes), seen_(8 * kRememberedBlocks) {
+  seen_.reserve(kRememberedBlocks);
+}
+
+void Misses::remember(const Hash& block, uint32_t value) {
+  const uint64_t name = scramble(block);
+  seen_.take(name);
+  seen_.add(name, value);
+}
+
+MissCounts Misses::explain(const Namespace& space, std::span<const Hash> missed, bool late) const {
+  constexpr size_t kAhead = 8;
+  MissCounts counts{};
+  MissCause cause = kIncomplete;
+  const size_t end = std::min(missed.size(), kMaxProbes / space.spec.groups.size());
+  size_t at = 0;
+  // A hash covers all before it, so nothing follows one that was never stored.
+  for (; at < end && cause != kNeverStored; ++at) {
+    if (at + kAhead < end) seen_.prefetch(scramble(missed[at + kAhead]));
+    cause = cause_of(space, missed[at]).value_or(cause);
+    ++counts[cause];
+  }
+  counts[cause] += missed.size() - at;
+  if (late) counts[kTooSlow] += std::exchange(counts[kNeverStored], 0);
+  return counts;
+}
+
+std::optional<MissCause> Misses::cause_of(const Namespace& space, const Hash& key) const {
+  bool whole = true, some = false, lacks_full_group = false;
+  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
+    const BlockId above = dram_.index().find(space.first_group + group, key);
+    uint32_t shards = above == kNone ? 0 : dram_.index()[above].shards;
+    if (volumes_ != nullptr && shards != space.shards_needed[group]) {
+      const BlockIndex& index = volumes_->tier().index();
+      const BlockId below = index.find(space.first_group + group, key);
+      if (below != kNone && index[below].resident()) {
+        if (!volumes_->readable(volumes_->volume_of(below))) return kTooSlow;
+        shards = std::max(shards, index[below].shards);
+      }
+    }
+    whole &= shards == space.shards_needed[group];
+    some |= shards > 0;
+    lacks_full_group |= shards == 0 && space.spec.groups[group].window == 0;
+  }
+  if (whole) return std::nullopt;
+  const auto seen = seen_.find(scramble(key));
+  if (seen == (tag_of(space.spec.digest) | 1)) return kDamaged;
+  if (some && !lacks_full_group) return kIncomplete;
+  if (!seen) return some ? kIncomplete : kNeverStored;
+  return (*seen & ~1u) == tag_of(space.spec.digest) ? kEvicted : kOtherNamespace;
+}
+
+}  // namespace ucmd

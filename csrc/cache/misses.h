@@ -1,0 +1,32 @@
+#pragma once
+
+#include "cache/namespaces.h"
+#include "cache/tier.h"
+#include "lower/volumes.h"
+#include "policy/ghosts.h"
+
+namespace ucmd {
+
+// Says why each block of a lookup missed. It remembers the last million or so hashes that were
+// stored, and under which namespace. An older one counts as never stored.
+class Misses {
+ public:
+  Misses(Tier& dram, Volumes* volumes);
+
+  void stored(const EntryKey& key) { remember(key.block, tag_of(key.space)); }
+  void damaged(const Hash& space, const Hash& block) { remember(block, tag_of(space) | 1); }
+  // `missed` are the keys after the hit. `late` says that a shared store has yet to answer for them.
+  MissCounts explain(const Namespace& space, std::span<const Hash> missed, bool late) const;
+
+ private:
+  static uint32_t tag_of(const Hash& space) { return scramble(space) << 1; }
+  void remember(const Hash& block, uint32_t value);
+  // Nothing if the block is whole, and so missed only because of one before it.
+  std::optional<MissCause> cause_of(const Namespace& space, const Hash& key) const;
+
+  Tier& dram_;
+  Volumes* volumes_;
+  Ghosts seen_;
+};
+
+}  // namespace ucmd

@@ -1,0 +1,75 @@
+#include "policy/quotas.h"
+
+#include <algorithm>
+
+namespace ucmd {
+
+Quotas::Quotas(std::unique_ptr<Policy> inner, const BlockIndex& index,
+               std::span<const double> shares, uint64_t capacity_bytes, QuotaOf quota_of)
+    : inner_(std::move(inner)), index_(index), quota_of_(std::move(quota_of)) {
+  for (const double share : shares) {
+    accounts_.push_back({static_cast<uint64_t>(share * capacity_bytes), std::make_unique<Lru>(index)});
+  }
+}
+
+Quotas::Account* Quotas::account_of(GroupId group) {
+  const auto quota = quota_of_(group);
+  return quota ? &accounts_[*quota] : nullptr;
+}
+
+void Quotas::offered(const Stretch& stretch, const StoreHints& hints) {
+  inner_->offered(stretch, hints);
+  storing_ = account_of(stretch.group);
+  coming_bytes_ = stretch.block_bytes * std::ranges::count_if(stretch.blocks, [&](BlockId block) {
+                    return block == kNone || !index_[block].resident();
+                  });
+}
+
+void Quotas::used(std::span<const BlockId> path) {
+  inner_->used(path);
+  storing_ = nullptr;
+  if (Account* account = path.empty() ? nullptr : account_of_block(path[0])) {
+    account->order->used(path);
+  }
+}
+
+void Quotas::added(BlockId block, uint64_t bytes) {
+  inner_->added(block, bytes);
+  Account* account = account_of_block(block);
+  if (account == nullptr) return;
+  if (block >= bytes_.size()) bytes_.resize(index_.id_limit());
+  account->used_bytes += bytes_[block] = bytes;
+  account->order->added(block, bytes);
+}
+
+void Quotas::grew(BlockId block, uint64_t bytes) {
+  inner_->grew(block, bytes);
+  if (Account* account = account_of_block(block)) {
+    account->used_bytes += bytes;
+    bytes_[block] += bytes;
+  }
+}
+
+void Quotas::removed(BlockId block) {
+  inner_->removed(block);
+  if (Account* account = account_of_block(block)) {
+    account->used_bytes -= bytes_[block];
+    account->order->removed(block);
+  }
+}
+
+void Quotas::became_evictable(BlockId block) {
+  inner_->became_evictable(block);
+  if (Account* account = account_of_block(block)) account->order->became_evictable(block);
+}
+
+BlockId Quotas::victim() {
+  for (Account& account : accounts_) {
+    const uint64_t bytes = account.used_bytes + (&account == storing_ ? coming_bytes_ : 0);
+    if (bytes <= account.limit_bytes) continue;
+    if (const BlockId block = account.order->victim(); block != kNone) return block;
+  }
+  return inner_->victim();
+}
+
+}  // namespace ucmd

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "policy/lru.h"
+
+namespace ucmd {
+
+// Another policy, except that a model above its share of the tier loses its own blocks first, the
+// least recently used. So a model may fill room that is free, but takes no other model's.
+class Quotas final : public Policy {
+ public:
+  using QuotaOf = std::function<std::optional<size_t>(GroupId)>;
+
+  Quotas(std::unique_ptr<Policy> inner, const BlockIndex& index, std::span<const double> shares,
+         uint64_t capacity_bytes, QuotaOf quota_of);
+
+  void requested(const Stretch& stretch) override { inner_->requested(stretch); }
+  void offered(const Stretch& stretch, const StoreHints& hints) override;
+  bool admits(BlockId block, BlockId victim) override { return inner_->admits(block, victim); }
+  void used(std::span<const BlockId> path) override;
+  void added(BlockId block, uint64_t bytes) override;
+  void grew(BlockId block, uint64_t bytes) override;
+  void removed(BlockId block) override;
+  void became_evictable(BlockId block) override;
+  BlockId victim() override;
+  uint64_t history_bytes() const override { return inner_->history_bytes(); }
+
+ private:
+  struct Account {
+    uint64_t limit_bytes;
+    std::unique_ptr<Lru> order;
+    uint64_t used_bytes = 0;
+  };
+
+  Account* account_of(GroupId group);
+  Account* account_of_block(BlockId block) { return account_of(index_[block].group); }
+
+  std::unique_ptr<Policy> inner_;
+  const BlockIndex& index_;
+  QuotaOf quota_of_;
+  std::vector<Account> accounts_;
+  HugeVector<uint64_t> bytes_;  // By block, for those that have an account.
+  Account* storing_ = nullptr;  // Whose store is making room, and how much it is about to add.
+  uint64_t coming_bytes_ = 0;
+};
+
+}  // namespace ucmd

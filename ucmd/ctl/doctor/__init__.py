@@ -1,0 +1,1 @@
+"""`ucmctl doctor`: what is wrong, and what to do about it."""

@@ -1,0 +1,79 @@
+"""Runs the checks, and prints what they find."""
+
+import json
+import os
+from collections.abc import Iterator
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from ucmd.ctl.doctor import engines, host, namespaces
+from ucmd.ctl.doctor.finding import Finding, ok
+from ucmd.ctl.status import JsonFlag, SocketOption
+from ucmd.ipc import control
+from ucmd.ipc.text import printable
+
+_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
+_PROBE_MODEL = "ucmctl-doctor"
+_PROBE_SECONDS = 5.0
+
+
+def doctor(as_json: JsonFlag = False, socket: SocketOption = None) -> None:
+    """Check the daemon, its host and its engines. Exit with 0 if the cache works."""
+    findings = list(_examine(socket))
+    if as_json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        console = Console(soft_wrap=True)
+        for level, text, fix in findings:
+            console.print(Text.assemble((f"{level:8}", _STYLES[level]), printable(text)))
+            if fix:
+                console.print(Text(f"{'':8}Fix: {printable(fix)}"))
+    raise typer.Exit(any(finding.level == "error" for finding in findings))
+
+
+def _examine(socket: str | None) -> Iterator[Finding]:
+    try:
+        stats = control.ask(socket, "stats")
+    except control.DaemonUnavailable as error:
+        yield Finding("error", str(error), _how_to_reach(str(error)))
+        yield from host.before_a_start()
+        return
+    yield ok(f"ucmd {stats['daemon']['version']} answers on {stats['daemon']['socket']}.")
+    yield _round_trip(socket)
+    yield from host.check(stats)
+    yield from engines.check(stats)
+    yield from namespaces.check(stats["namespaces"])
+
+
+def _how_to_reach(error: str) -> str:
+    if "Permission denied" in error or "refuses" in error:
+        return "Do as that says, for this user and for each one who runs an engine."
+    if "does not answer" in error:
+        return "It is stopped or starved. Restart it; DRAM stays warm."
+    return "Start it, with `systemctl start ucmd` or `ucmd`, or set UCM_SOCKET to its socket."
+
+
+def _round_trip(socket: str | None) -> Finding:
+    """As an engine would, with one small block that is purged afterwards."""
+    import numpy as np
+
+    from ucmd.ipc.client import Client
+
+    fix = "See the daemon's log. If clients hold all of DRAM, raise --dram or lower --hold-seconds."
+    pool, keys = np.zeros((2, 64), np.uint8), [os.urandom(16)]
+    pool[0] = list(os.urandom(64))
+    try:
+        with Client(socket, required=True, timeout=_PROBE_SECONDS, copy_threads=1) as client:
+            kv = client.register(_PROBE_MODEL, [pool], block_tokens=1)
+            kv.store(keys, [0], essential=True).wait()
+            kv.load(keys, [1]).wait()
+        spaces = control.ask(socket, "stats")["namespaces"]
+        own = [bytes.fromhex(space["digest"]) for space in spaces if space["model"] == _PROBE_MODEL]
+        control.ask(socket, "purge", 60, namespaces=own)
+    except OSError as error:
+        return Finding("error", f"This process cannot use the cache: {error}", fix)
+    if not np.array_equal(*pool):
+        return Finding("error", "A block that was just stored did not load.", fix)
+    return ok("A block was stored and loaded.")

@@ -1,0 +1,68 @@
+"""Names the parts in which two namespaces differ, when they look as if they were meant to be one."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ucmd.ctl.doctor.finding import Finding, Stats, warning
+
+_MOST_COMPARED = 64
+_MOST_PARTS = 5
+_MAX_VALUE_CHARACTERS = 80
+_MAX_DEPTH = 4
+
+
+def check(spaces: list[Stats]) -> Iterator[Finding]:
+    spaces = sorted(spaces, key=lambda space: -space["clients"])[:_MOST_COMPARED]
+    parts = {space["digest"]: dict(_flatten("", space["description"], 0)) for space in spaces}
+    reported = set()
+    for space in filter(lambda space: space["clients"] or _hit_elsewhere(space), spaces):
+        rivals = [
+            (_differences(parts[space["digest"]], parts[other["digest"]]), other["digest"])
+            for other in spaces
+            if other is not space and (_hit_elsewhere(space) or _family(other) == _family(space))
+        ]
+        if not rivals:
+            continue
+        differences, digest = min(rivals, key=lambda rival: len(rival[0]))
+        if (pair := frozenset((digest, space["digest"]))) not in reported:
+            reported.add(pair)
+            more = f", and {len(differences) - _MOST_PARTS} more" * (len(differences) > _MOST_PARTS)
+            yield warning(
+                f"Namespaces {space['digest'][:8]} and {digest[:8]} share nothing. They differ in "
+                f"{'; '.join(differences[:_MOST_PARTS])}{more}.",
+                "If they should share, start both engines with the same weights and settings.",
+            )
+
+
+def _hit_elsewhere(space: Stats) -> bool:
+    return bool(space["missed_blocks"]["other_namespace"])
+
+
+def _family(space: Stats) -> str:
+    return str(space["model"]).partition("@")[0]
+
+
+def _flatten(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    """A fact may be JSON itself, such as a model's configuration."""
+    if isinstance(value, str) and value.startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        for key, inner in value.items():
+            yield from _flatten(f"{path}.{key}" if depth else key, inner, depth + 1)
+    else:
+        yield path.removeprefix("facts."), str(value)
+
+
+def _differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [
+        f"{part[:_MAX_VALUE_CHARACTERS]}: {_short(ours.get(part))} against {_short(theirs.get(part))}"
+        for part in sorted({*ours, *theirs}, key=lambda part: (part.startswith("shards"), part))
+        if ours.get(part) != theirs.get(part)
+    ]
+
+
+def _short(value: str | None) -> str:
+    return "unset" if value is None else value[:_MAX_VALUE_CHARACTERS]

@@ -1,0 +1,128 @@
+"""Serves the daemon's statistics to Prometheus. monitoring/ has a dashboard and rules for them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ucmd.backends.arena_plan import StartError
+from ucmd.daemon.latency import BUCKET_SECONDS
+from ucmd.ipc.text import printable
+
+_MAX_MODELS = 32  # Clients choose these names, so they are bounded for the daemon's life.
+_MAX_LABEL_CHARACTERS = 100
+_OTHER_MODELS = "(other)"
+
+_TRAFFIC = {
+    "lookups": "Lookups.",
+    "requested_blocks": "Blocks that lookups asked for.",
+    "hit_blocks": "Blocks that lookups found.",
+    "saved_tokens": "Prompt tokens that were loaded, and so not computed.",
+    "loaded_bytes": "Bytes that engines loaded.",
+    "stored_bytes": "Bytes that engines stored.",
+    "declined_stores": "Stores that were cut short.",
+}
+_TIER_GAUGES = {"capacity_bytes": "A tier's size.", "used_bytes": "What is in use of a tier."}
+_TIER_COUNTERS = {"loaded_blocks": "Blocks read from a tier.", "evicted_blocks": "Blocks it lost."}
+_BACKEND_COUNTERS = {
+    "read_bytes": "Bytes read from a drive or a shared store.",
+    "written_bytes": "Bytes written to one.",
+    "damaged_entries": "Its records that failed their check.",
+}
+
+Stats = dict[str, Any]
+
+
+def serve_metrics(host: str, port: int, stats: Callable[[], Stats]) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(stats))
+    ProcessCollector(registry=registry)
+    try:
+        start_http_server(port, host, registry)
+    except OSError as error:
+        raise StartError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+
+
+class _Metrics(Collector):
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
+        self._models: set[str] = set()
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        traffic = stats["traffic"]
+        for name, text in _TRAFFIC.items():
+            yield CounterMetricFamily(f"ucmd_{name}", text, traffic[name])
+        missed = traffic["missed_blocks"]
+        yield _family(CounterMetricFamily, "missed_blocks", "Why blocks missed.", "cause", missed)
+        yield GaugeMetricFamily("ucmd_clients", "Attached processes.", len(stats["clients"]))
+        dram = stats["dram"]
+        yield GaugeMetricFamily("ucmd_held_bytes", "Pinned by clients.", dram["held_bytes"])
+        yield GaugeMetricFamily("ucmd_locked", "1 if the arena cannot swap.", dram["locked"])
+        yield from _tiers(stats)
+        yield from _backends(stats)
+        yield from self._per_model(stats["namespaces"])
+        yield _latencies(stats["latency"])
+
+    def _per_model(self, namespaces: list[Stats]) -> Iterator[Metric]:
+        dram, ssd = Counter[str](), Counter[str]()
+        for space in namespaces:
+            label = printable(space["model"])[:_MAX_LABEL_CHARACTERS]
+            if len(self._models) < _MAX_MODELS:
+                self._models.add(label)
+            label = label if label in self._models else _OTHER_MODELS
+            dram[label] += space["payload_bytes"]
+            ssd[label] += space["ssd_payload_bytes"]
+        yield _family(GaugeMetricFamily, "model_dram_bytes", "A model's DRAM.", "model", dram)
+        yield _family(GaugeMetricFamily, "model_ssd_bytes", "A model's SSD.", "model", ssd)
+
+
+def _tiers(stats: Stats) -> Iterator[Metric]:
+    tiers = {f"hbm{pool['gpu']}": pool for pool in stats["hbm"] if pool["state"] == "serving"}
+    tiers["dram"] = stats["dram"]
+    if stats["ssd"]["drives"]:
+        tiers["ssd"] = stats["ssd"]
+    for kind, names in ((GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)):
+        for name, text in names.items():
+            values = {label: tier[name] for label, tier in tiers.items()}
+            yield _family(kind, f"tier_{name}", text, "tier", values)
+
+
+def _backends(stats: Stats) -> Iterator[Metric]:
+    backends = {printable(drive["directory"]): drive for drive in stats["ssd"]["drives"]}
+    backends |= {printable(store["url"]): store for store in stats["stores"]}
+    for name, text in _BACKEND_COUNTERS.items():
+        values = {label: backend[name] for label, backend in backends.items()}
+        yield _family(CounterMetricFamily, f"backend_{name}", text, "backend", values)
+    backends |= {f"hbm{pool['gpu']}": pool for pool in stats["hbm"]}
+    up = {label: backend["state"] in ("serving", "over budget") for label, backend in backends.items()}
+    yield _family(GaugeMetricFamily, "backend_up", "1 if it is in service.", "backend", up)
+
+
+def _latencies(latency: Stats) -> Metric:
+    family = HistogramMetricFamily(
+        "ucmd_latency_seconds", "A lookup, or one batch of a transfer.", labels=["operation"]
+    )
+    bounds = [*map(str, BUCKET_SECONDS[:-1]), "+Inf"]
+    for operation, times in latency.items():
+        counts = itertools.accumulate(times["buckets"])
+        family.add_metric([operation], list(zip(bounds, counts, strict=True)), times["seconds"])
+    return family
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, text: str, label: str, values: Stats
+) -> Metric:
+    family = kind(f"ucmd_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
