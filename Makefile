@@ -12,9 +12,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
-  groups_and_shards against_a_model bad_clients daemon_faults host_copier))
+  groups_and_shards against_a_model bad_clients fuzz daemon_faults host_copier))
 
-.PHONY: install demo test chaos test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
+.PHONY: install demo test chaos fuzz soak test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,13 @@ test: install
 
 chaos: install
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
+
+fuzz soak: install
+	PYTHONPATH=tests $(BIN)/python -m support.$@ $(ARGS)
+
+test-monitoring: install
+	tests/monitoring/setup
+	$(BIN)/pytest tests/monitoring
 
 test-sanitizers: install
 	scripts/test-sanitized $(BIN)/python address,undefined $(SANITIZED_TESTS)
