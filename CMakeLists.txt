@@ -32,4 +32,7 @@ configure_file(csrc/cuda/kernel_source.h.in generated/kernel_source.h @ONLY)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(_native PRIVATE ucmd_core)
+# One translation unit each builds several times faster, and turns two types of one name, which
+# would otherwise share their templates' code in silence, into an error.
+set_target_properties(ucmd_core _native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS _native LIBRARY DESTINATION ucmd)

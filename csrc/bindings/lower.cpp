@@ -9,7 +9,7 @@ auto with_lower(RingServer& server, Work work) {
   return server.with_lower(work);
 }
 
-nb::dict stats_of(RingServer& server) {
+nb::dict lower_stats_of(RingServer& server) {
   const LowerStats stats = with_lower(server, [](LowerTier& lower) { return lower.stats(); });
   nb::list volumes;
   for (const VolumeStats& volume : stats.volumes) {
@@ -83,7 +83,7 @@ nb::tuple next_job(RingServer& server, size_t volume, bool writing, nb::handle a
 void bind_lower(nb::module_& module, nb::class_<RingServer>& server) {
   module.attr("MAX_VOLUMES") = kMaxVolumes;
   module.attr("LOWER_PAGE_BYTES") = kLowerPageBytes;
-  server.def("lower_stats", &stats_of)
+  server.def("lower_stats", &lower_stats_of)
       .def("restore", &restore)
       .def("end_restore",
            [](RingServer& self, size_t volume) {

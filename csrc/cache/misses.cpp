@@ -4,7 +4,7 @@ namespace ucmd {
 namespace {
 
 constexpr uint64_t kRememberedBlocks = 1 << 20;
-constexpr size_t kMaxProbes = 8192;  // Past these, a lookup's blocks take the last cause found.
+constexpr size_t kMaxExplained = 8192;  // Past these, a lookup's blocks take the last cause found.
 
 }  // namespace
 
@@ -23,7 +23,7 @@ MissCounts Misses::explain(const Namespace& space, std::span<const Hash> missed,
   constexpr size_t kAhead = 8;
   MissCounts counts{};
   MissCause cause = kIncomplete;
-  const size_t end = std::min(missed.size(), kMaxProbes / space.spec.groups.size());
+  const size_t end = std::min(missed.size(), kMaxExplained / space.spec.groups.size());
   size_t at = 0;
   // A hash covers all before it, so nothing follows one that was never stored.
   for (; at < end && cause != kNeverStored; ++at) {

@@ -7,7 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kSpin = 200us;  // Long enough for a sleeping daemon to wake and answer.
+constexpr Duration kSpinForReply = 200us;  // Long enough for a sleeping daemon to wake and answer.
 constexpr size_t kRoomToEndGrants = 32 << 10;
 constexpr size_t kRoomForCalls = 192 << 10;
 
@@ -78,7 +78,7 @@ void Channel::await_reply(const BeforeSleep& before_sleep) {
   for (Time now = start; replies_.empty(); now = Clock::now()) {
     if (hung_up()) throw Unanswered{Fault::kDetached, true};
     if (now - start >= timeout_) throw Unanswered{Fault::kTimeout, true};
-    if (now - start < kSpin) {
+    if (now - start < kSpinForReply) {
       spin_step();
       continue;
     }

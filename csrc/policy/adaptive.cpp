@@ -54,11 +54,11 @@ void Adaptive::requested(const Stretch& stretch) {
   prepare(stretch);
   leave_old_runs(stretch);
   divide_request(stretch, runs_, segments_, parts_);
-  for (const Segment& segment : segments_) {
+  for (const RunSlice& segment : segments_) {
     if (segment.run == kNone) continue;
     runs_.add_resident(segment.run, -segment.resident);
     runs_.remove_blocks(segment.run, segment.blocks, true);
-    Run& run = runs_[segment.run];
+    BlockRun& run = runs_[segment.run];
     if (run.waiting > 0 && stretch.keys_after == 0 && !run.forked) {
       run.forked = true;
       runs_.rerank(segment.run);

@@ -58,7 +58,7 @@ class Adaptive final : public Policy {
   } offer_;
 
   std::vector<uint64_t> names_;  // Scratch, like the rest.
-  std::vector<Segment> segments_;
+  std::vector<RunSlice> segments_;
   std::vector<Part> parts_;
 };
 

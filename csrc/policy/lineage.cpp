@@ -27,12 +27,12 @@ void note_gap(Traits& traits, const Traits& earlier, uint32_t age) {
           : std::lround(std::lerp(earlier.usual_gap, traits.last_gap, kLastGapWeight));
 }
 
-void mark_continued(Runs& runs, std::span<Segment> segments) {
-  const Segment* deeper = nullptr;
+void mark_continued(Runs& runs, std::span<RunSlice> segments) {
+  const RunSlice* deeper = nullptr;
   for (size_t i = segments.size(); i-- > 0;) {
-    Segment& segment = segments[i];
+    RunSlice& segment = segments[i];
     if (segment.run == kNone) continue;
-    const Run& run = runs[segment.run];
+    const BlockRun& run = runs[segment.run];
     // A next turn may rewrite a little of the end of the prompt.
     const bool whole = segment.blocks + run.waiting / kRewrittenShare >= run.waiting;
     segment.continued = (run.ends_prompt && whole) ||
@@ -51,7 +51,7 @@ bool alike(const Traits& left, const Traits& right) {
 
 uint8_t size_class(uint64_t count) { return std::bit_width(count * count); }
 
-void divide_request(const Stretch& stretch, Runs& runs, std::span<Segment> segments,
+void divide_request(const Stretch& stretch, Runs& runs, std::span<RunSlice> segments,
                     std::vector<Part>& parts) {
   mark_continued(runs, segments);
   uint32_t new_blocks = 0;
@@ -65,7 +65,7 @@ void divide_request(const Stretch& stretch, Runs& runs, std::span<Segment> segme
   request.new_blocks = size_class(new_blocks);
   request.length = size_class(stretch.keys_before + stretch.keys.size() + stretch.keys_after);
   if (!segments.empty()) {
-    const Segment& deepest = segments.back();
+    const RunSlice& deepest = segments.back();
     const Traits& earlier = runs[deepest.run].traits;
     request.task = earlier.task;  // Until its store tells.
     if (earlier.forks < (deepest.continued ? kForksWhenCommon : kForksWhenShared)) {
@@ -77,7 +77,7 @@ void divide_request(const Stretch& stretch, Runs& runs, std::span<Segment> segme
 
   parts.clear();
   uint32_t blocks = 0;
-  for (const Segment& segment : segments) {
+  for (const RunSlice& segment : segments) {
     blocks += segment.blocks;
     if (segment.run == kNone) continue;  // Forgotten blocks go with the known ones behind them.
     const Traits& earlier = runs[segment.run].traits;

@@ -9,7 +9,7 @@
 namespace ucmd {
 
 // Consecutive blocks of a request that come from one run, or that are all unknown.
-struct Segment {
+struct RunSlice {
   RunId run;  // Or kNone.
   uint32_t blocks = 0;
   uint32_t resident = 0;
@@ -28,7 +28,7 @@ uint8_t size_class(uint64_t count);
 
 // Works out from where a request's blocks were last seen whether it is the next turn of a
 // conversation and which of its blocks are shared, and divides it into parts accordingly.
-void divide_request(const Stretch& stretch, Runs& runs, std::span<Segment> segments,
+void divide_request(const Stretch& stretch, Runs& runs, std::span<RunSlice> segments,
                     std::vector<Part>& parts);
 
 }  // namespace ucmd

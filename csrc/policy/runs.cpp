@@ -36,7 +36,7 @@ void Runs::tick() {
 // Training waits for the end of a bin. Otherwise the reused blocks would be counted before the
 // others, and every chance would look too high.
 void Runs::leave_bin(RunId id) {
-  Run& run = runs_[id];
+  BlockRun& run = runs_[id];
   train(run, 1);
   if (run.waiting == 0) return end(id);
   by_age_.remove(bins_[run.bin], id);
@@ -46,7 +46,7 @@ void Runs::leave_bin(RunId id) {
   rerank(id);
 }
 
-void Runs::train(const Run& run, float elapsed_share) {
+void Runs::train(const BlockRun& run, float elapsed_share) {
   const float exposed = run.reused + run.waiting * elapsed_share;
   if (exposed <= 0) return;
   // A long run is worth more than a short one, but it is still only one observation.
@@ -56,7 +56,7 @@ void Runs::train(const Run& run, float elapsed_share) {
 
 void Runs::trim(uint64_t max_ghosts) {
   while (absent_count_ > max_absent_count_ || absent_blocks_ > max_ghosts) {
-    const Run& run = runs_[absent_.first];
+    const BlockRun& run = runs_[absent_.first];
     const float width = kBinStarts[run.bin + 1] - kBinStarts[run.bin];
     train(run, std::min((age(absent_.first) - kBinStarts[run.bin]) / width, 1.0f));
     end(absent_.first);
@@ -82,7 +82,7 @@ RunId Runs::add(const Traits& traits, float position_bytes) {
 }
 
 void Runs::end(RunId id) {
-  Run& run = runs_[id];
+  BlockRun& run = runs_[id];
   by_age_.remove(bins_[run.bin], id);
   by_age_.append(free_, id);
   by_absence_.remove(absent_, id);
@@ -93,7 +93,7 @@ void Runs::end(RunId id) {
 }
 
 void Runs::add_blocks(RunId id, uint32_t count) {
-  Run& run = runs_[id];
+  BlockRun& run = runs_[id];
   run.blocks += count;
   run.waiting += count;
   if (run.resident == 0) absent_blocks_ += count;
@@ -101,7 +101,7 @@ void Runs::add_blocks(RunId id, uint32_t count) {
 
 // A ghost can be mistaken, so the count is not trusted to leave the resident blocks out.
 void Runs::remove_blocks(RunId id, uint32_t count, bool reused) {
-  Run& run = runs_[id];
+  BlockRun& run = runs_[id];
   count = std::min(count, run.waiting - run.resident);
   run.waiting -= count;
   if (reused) run.reused += count;
@@ -110,7 +110,7 @@ void Runs::remove_blocks(RunId id, uint32_t count, bool reused) {
 
 void Runs::add_resident(RunId id, int32_t count) {
   if (count == 0) return;
-  Run& run = runs_[id];
+  BlockRun& run = runs_[id];
   if (run.resident == 0) {
     by_absence_.remove(absent_, id);
     --absent_count_;
@@ -132,7 +132,7 @@ float Runs::worth(RunId id) const {
 }
 
 void Runs::rank(RunId id) {
-  const Run& run = runs_[id];
+  const BlockRun& run = runs_[id];
   const float density = run.sheltered ? INFINITY : worth(id);
   // Positive floats are ordered as their bits are. Among equals, the oldest goes first.
   ranking_.set(0, id, uint64_t{std::bit_cast<uint32_t>(density)} << 32 | run.born);

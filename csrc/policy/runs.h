@@ -13,7 +13,7 @@ using RunId = uint32_t;
 // A block belongs to the run of its latest request, whether it is resident or not. A run trains the
 // model as it leaves each bin of age. It ends when all its blocks have been requested again, or
 // when none is resident and the history has no room for it.
-struct Run {
+struct BlockRun {
   Traits traits;
   uint8_t bin = 0;
   uint8_t generation = 0;  // Tells a ghost of this run from a ghost of an earlier one in its slot.
@@ -37,7 +37,7 @@ class Runs {
   explicit Runs(uint64_t history_bytes);
 
   // References last until the next `add`.
-  Run& operator[](RunId id) { return runs_[id]; }
+  BlockRun& operator[](RunId id) { return runs_[id]; }
   uint32_t age(RunId id) const { return clock_ - runs_[id].born; }
   uint64_t history_bytes() const { return absent_count_ * kBytesPerRun; }
 
@@ -82,12 +82,12 @@ class Runs {
  private:
   static constexpr size_t kBytesPerRun = sizeof(Run) + 20;  // With its links and its heap place.
 
-  void train(const Run& run, float elapsed_share);
+  void train(const BlockRun& run, float elapsed_share);
   void leave_bin(RunId id);
   void end(RunId id);
 
   ReuseModel model_;
-  HugeVector<Run> runs_;
+  HugeVector<BlockRun> runs_;
   List free_;
   uint32_t clock_ = 0;
   Links by_age_;
