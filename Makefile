@@ -31,7 +31,7 @@ demo: install
 	$(BIN)/ucmctl demo
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),-n 2 --dist loadfile)
 
 chaos: install
 	PYTHONPATH=tests $(BIN)/python -m support.chaos $(ARGS)
