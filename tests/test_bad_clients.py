@@ -1,8 +1,6 @@
 """A client that breaks the protocol is dropped, alone, with a reason."""
 
 import contextlib
-import fcntl
-import mmap
 import os
 import random
 import socket
@@ -13,9 +11,17 @@ import pytest
 
 from support.daemon import eventually
 from support.engine import prompt
-from ucmd import _native
+from support.raw_client import (
+    COMMIT,
+    MATCH,
+    NAMESPACE,
+    OPEN,
+    RESERVE,
+    RING_BYTES,
+    RawClient,
+    request,
+)
 from ucmd.ipc import control
-from support.raw_client import ACQUIRE, COMMIT, DROP_HOLD, KEYS, MATCH, NAMESPACE, OPEN, RELEASE, RENEW, REQUEST, RESERVE, RING_BYTES, RING_DATA, RawClient, request
 
 
 @pytest.fixture

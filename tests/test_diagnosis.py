@@ -62,7 +62,10 @@ def test_evicted_blocks_are_told_from_new_ones(start_daemon, start_engine):
 @pytest.mark.parametrize(
     ("changed", "named"),
     [
-        ({"facts": {"config": '{"rope": {"factor": 2}, "layers": 4}'}}, "config.rope.factor: 2 against 1"),
+        (
+            {"facts": {"config": '{"rope": {"factor": 2}, "layers": 4}'}},
+            "config.rope.factor: 2 against 1",
+        ),
         ({"facts": {"hash": "xxhash"}}, "hash: xxhash against sha256"),
         ({"model": "renamed"}, "model: renamed against m@1"),
     ],
@@ -74,7 +77,10 @@ def test_the_part_in_which_two_namespaces_differ_is_named(daemon, changed, named
         client.register("m@1", tensors, facts=facts).store(prompt(1, 8), range(8)).wait()
         client.register("unrelated", Pool(8, 128).tensors, 4).store(prompt(2, 8), range(8)).wait()
         facts |= changed.get("facts", {})
-        assert client.register(changed.get("model", "m@1"), tensors, facts=facts).lookup(prompt(1, 8)) == 0
+        assert (
+            client.register(changed.get("model", "m@1"), tensors, facts=facts).lookup(prompt(1, 8))
+            == 0
+        )
         assert missed(daemon) == {"other_namespace": 8}
         assert f"They differ in {named}." in warnings(daemon)
 
@@ -107,7 +113,9 @@ def test_an_engine_that_never_loads_or_never_stores_is_named(daemon, start_engin
     start_engine(daemon.socket, model="producer").store(prompt(1, 4))
     start_engine(daemon.socket, model="consumer").peek(prompt(2, 4))
     for text in (warnings(daemon), shown(daemon)):
-        assert "stores but has never loaded: it has made no lookup" in text.partition("producer (")[2]
+        assert (
+            "stores but has never loaded: it has made no lookup" in text.partition("producer (")[2]
+        )
         assert "looks up but has never stored" in text.partition("consumer (")[2]
 
 
@@ -215,4 +223,8 @@ def test_a_models_name_stays_text(start_daemon, start_engine, drive, directory):
         assert r'a"b\n\x1b[31m[bold red]x[/]\ ../../{{m}}' in finished.stdout
         assert "\x1b" not in finished.stdout + daemon.log()
     assert all(set(file.name) <= set("ucmd0123456789abcdef-") for file in store.files())
-    assert sorted(path.name for path in drive.iterdir()) == ["ucmd.format", "ucmd.index", "ucmd.slab"]
+    assert sorted(path.name for path in drive.iterdir()) == [
+        "ucmd.format",
+        "ucmd.index",
+        "ucmd.slab",
+    ]

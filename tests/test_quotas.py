@@ -44,7 +44,11 @@ def test_a_model_may_fill_free_room_and_gives_it_back_first(start_daemon, start_
     other, big = (start_engine(daemon.socket, block_bytes=64, model=m) for m in ("big@20", "big@2"))
     assert big.peek(prompt(3, 40)) == 40
     assert other.store(prompt(4, 50)) == 50
-    assert [other.peek(prompt(1, 20)), big.peek(prompt(2, 40)), big.peek(prompt(3, 40))] == [20, 0, 30]
+    assert [other.peek(prompt(1, 20)), big.peek(prompt(2, 40)), big.peek(prompt(3, 40))] == [
+        20,
+        0,
+        30,
+    ]
 
 
 def test_it_protects_the_ssd_too(start_daemon, start_engine, drive):

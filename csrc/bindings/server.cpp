@@ -31,9 +31,11 @@ nb::dict to_dict(const Traffic& traffic) {
   dict["stored_bytes"] = traffic.stored_bytes;
   dict["declined_stores"] = traffic.declined_stores;
   dict["saved_tokens"] = traffic.saved_tokens;
-  constexpr const char* kCauses[kMissCauses] = {"never_stored", "evicted", "other_namespace", "incomplete", "damaged", "too_slow"};
+  constexpr const char* kCauses[kMissCauses] = {"never_stored", "evicted", "other_namespace",
+                                                "incomplete",   "damaged", "too_slow"};
   nb::dict misses;
-  for (size_t cause = 0; cause < kMissCauses; ++cause) misses[kCauses[cause]] = traffic.misses[cause];
+  for (size_t cause = 0; cause < kMissCauses; ++cause)
+    misses[kCauses[cause]] = traffic.misses[cause];
   dict["missed_blocks"] = misses;
   return dict;
 }

@@ -101,7 +101,8 @@ void bind_shared(nb::module_& module, nb::class_<RingServer>& server) {
 
   module.def("borrow_pages", &borrow_pages, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg("probe").none());
-  module.def("return_pages", [](const Handle<Session>& session, uint64_t grant, uint32_t filled, bool damaged) {
+  module.def("return_pages", [](const Handle<Session>& session, uint64_t grant, uint32_t filled,
+                                bool damaged) {
     return ask_daemon([&] { return session->commit(grant, filled, damaged ? kDamagedNext : 0); });
   });
 }

@@ -140,7 +140,8 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
   if (lower_ && (storing || !grant.courier)) verdict = consult_lower(chain, grant, verdict);
   if (!grant.courier) {
-    for (Traffic* traffic : books(client, space)) traffic->declined_stores += storing && verdict == Verdict::kEnd;
+    for (Traffic* traffic : books(client, space))
+      traffic->declined_stores += storing && verdict == Verdict::kEnd;
     if (!storing) grant.saved_blocks = chain.saved_by(grant.count);
     requests_.granted(client.id, chain, grant);
   }
@@ -176,7 +177,8 @@ uint32_t Cache::commit(Attachment& client, const Request& request, Time now) {
   if (grant.courier) {
     const std::vector<BlockId>& blocks = grant.stakes[0].claims;
     if (request.flags & kDamagedNext && misses_ && request.transfer_keys < blocks.size()) {
-      misses_->damaged(grant.space->spec.digest, dram().index()[blocks[request.transfer_keys]].hash);
+      misses_->damaged(grant.space->spec.digest,
+                       dram().index()[blocks[request.transfer_keys]].hash);
     }
     grant.truncate(std::min(grant.count, request.transfer_keys));
   } else if (misses_) {

@@ -106,7 +106,8 @@ class Cache {
   std::array<Traffic*, 3> books(Attachment& client, Namespace& space) {
     return {&traffic_, &client.traffic, &space.traffic};
   }
-  void count_lookup(Attachment& client, Namespace& space, std::span<const Hash> keys, uint32_t longest);
+  void count_lookup(Attachment& client, Namespace& space, std::span<const Hash> keys,
+                    uint32_t longest);
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, uint32_t longest, Time now);
   Verdict consult_lower(const Chain& chain, const Grant& grant, Verdict verdict);

@@ -15,7 +15,8 @@ class Misses {
 
   void stored(const EntryKey& key) { remember(key.block, tag_of(key.space)); }
   void damaged(const Hash& space, const Hash& block) { remember(block, tag_of(space) | 1); }
-  // `missed` are the keys after the hit. `late` says that a shared store has yet to answer for them.
+  // `missed` are the keys after the hit. `late` says that a shared store has yet to answer for
+  // them.
   MissCounts explain(const Namespace& space, std::span<const Hash> missed, bool late) const;
 
  private:

@@ -65,7 +65,8 @@ class Tier {
   TierStats stats() const;
   // Only while it is empty.
   void set_quotas(std::span<const double> shares, Quotas::QuotaOf quota_of) {
-    policy_ = std::make_unique<Quotas>(std::move(policy_), index_, shares, capacity_bytes(), std::move(quota_of));
+    policy_ = std::make_unique<Quotas>(std::move(policy_), index_, shares, capacity_bytes(),
+                                       std::move(quota_of));
   }
 
   void claim(BlockId block) { ++index_[block].claims; }

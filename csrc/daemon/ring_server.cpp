@@ -159,7 +159,12 @@ void RingServer::ping() {
 
 ServerStats RingServer::stats() {
   return run([&] {
-    ServerStats stats{{}, {}, cache_.namespaces().list(), cache_.traffic(), cache_.holds().size(), cache_.latencies()};
+    ServerStats stats{{},
+                      {},
+                      cache_.namespaces().list(),
+                      cache_.traffic(),
+                      cache_.holds().size(),
+                      cache_.latencies()};
     for (Place place = 0; place < kMaxPlaces; ++place) {
       if (const Tier* tier = cache_.tier(place)) stats.tiers[place] = tier->stats();
     }

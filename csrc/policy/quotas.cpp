@@ -8,7 +8,8 @@ Quotas::Quotas(std::unique_ptr<Policy> inner, const BlockIndex& index,
                std::span<const double> shares, uint64_t capacity_bytes, QuotaOf quota_of)
     : inner_(std::move(inner)), index_(index), quota_of_(std::move(quota_of)) {
   for (const double share : shares) {
-    accounts_.push_back({static_cast<uint64_t>(share * capacity_bytes), std::make_unique<Lru>(index)});
+    accounts_.push_back(
+        {static_cast<uint64_t>(share * capacity_bytes), std::make_unique<Lru>(index)});
   }
 }
 

@@ -18,7 +18,9 @@ RULES = ROOT / "monitoring/alerts.yml"
 
 def api(port, path, **fields):
     url = f"http://127.0.0.1:{port}/api/v1/{path}?{urllib.parse.urlencode(fields)}"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        url, timeout=10
+    ) as reply:
         return json.load(reply)["data"]
 
 

@@ -156,7 +156,10 @@ def fuzz_index(chance, directory):
         damaged = list(rows)
         for at in chance.sample(range(len(rows)), 20):
             key, value = rows[at]
-            damaged[at] = chance.choice([key, key, mutated(chance, key)]), cut_or_mutated(chance, value)
+            damaged[at] = (
+                chance.choice([key, key, mutated(chance, key)]),
+                cut_or_mutated(chance, value),
+            )
         with open(os.memfd_create("a"), "wb") as dram, open(os.memfd_create("b"), "wb") as lower:
             rings = _native.RingServer(_tier(dram), 1, 1, _tier(lower, volumes=[_PAGES]))
             rings.restore(0, damaged)

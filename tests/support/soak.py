@@ -60,7 +60,11 @@ def _come_and_go(daemon, clients, seconds):
                 assert seat[0].exitcode in (0, -signal.SIGKILL), "a client failed"
                 seat[0] = None
             if seat[0] is None and left > 0:
-                arguments = daemon.socket, (lives := lives + 1), min(choose.uniform(1, 60), left + 1)
+                arguments = (
+                    daemon.socket,
+                    (lives := lives + 1),
+                    min(choose.uniform(1, 60), left + 1),
+                )
                 seat[0] = context.Process(target=_live, args=(*arguments, seat[1]), daemon=True)
                 seat[0].start()
         assert left > -120, "a client hangs"
@@ -77,7 +81,9 @@ def soak(directory, clients, seconds):
         memory, lives, checked_bytes = _come_and_go(daemon, clients, seconds)
         eventually(lambda: not daemon.stats()["clients"], 30)
         eventually(lambda: daemon.dram()["held_bytes"] == daemon.dram()["holds"] == 0, 30)
-        eventually(lambda: _footprint(daemon)[1] <= descriptors and _footprint(daemon)[2] <= threads, 30)
+        eventually(
+            lambda: _footprint(daemon)[1] <= descriptors and _footprint(daemon)[2] <= threads, 30
+        )
         assert daemon.stats()["traffic"]["missed_blocks"]["damaged"] == 0
     finally:
         daemon.clean_up()

@@ -104,7 +104,9 @@ def _backends(stats: Stats) -> Iterator[Metric]:
         values = {label: backend[name] for label, backend in backends.items()}
         yield _family(CounterMetricFamily, f"backend_{name}", text, "backend", values)
     backends |= {f"hbm{pool['gpu']}": pool for pool in stats["hbm"]}
-    up = {label: backend["state"] in ("serving", "over budget") for label, backend in backends.items()}
+    up = {
+        label: backend["state"] in ("serving", "over budget") for label, backend in backends.items()
+    }
     yield _family(GaugeMetricFamily, "backend_up", "1 if it is in service.", "backend", up)
 
 
@@ -120,7 +122,11 @@ def _latencies(latency: Stats) -> Metric:
 
 
 def _family(
-    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, text: str, label: str, values: Stats
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    text: str,
+    label: str,
+    values: Stats,
 ) -> Metric:
     family = kind(f"ucmd_{name}", text, labels=[label])
     for key, value in values.items():

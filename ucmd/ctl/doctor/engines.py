@@ -40,7 +40,9 @@ def check(stats: Stats) -> Iterator[Finding]:
     for cause, blocks in traffic["missed_blocks"].items():
         if cause != "never_stored" and blocks > _NOTABLE_SHARE * traffic["requested_blocks"]:
             share = blocks / traffic["requested_blocks"]
-            yield warning(f"{share:.0%} of the blocks asked for were {CAUSES[cause]}.", _FIXES[cause])
+            yield warning(
+                f"{share:.0%} of the blocks asked for were {CAUSES[cause]}.", _FIXES[cause]
+            )
 
 
 def idle_engines(stats: Stats) -> list[Finding]:
@@ -49,7 +51,9 @@ def idle_engines(stats: Stats) -> list[Finding]:
     for space in spaces:
         name = f"{space['model'][:200]} ({space['digest'][:8]})"
         found += [*_never_loads(name, space, space), *_never_stores(name, space)]
-    if any(space["loaded_blocks"] for space in spaces):  # One that works may hide one that does not.
+    if any(
+        space["loaded_blocks"] for space in spaces
+    ):  # One that works may hide one that does not.
         for client in stats["clients"]:
             lookups = client if client["lookups"] else stats["traffic"]
             found += _never_loads(f"{client['name']} (pid {client['pid']})", client, lookups)
