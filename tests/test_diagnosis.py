@@ -64,9 +64,9 @@ def test_evicted_blocks_are_told_from_new_ones(start_daemon, start_engine):
     [
         (
             {"facts": {"config": '{"rope": {"factor": 2}, "layers": 4}'}},
-            "config.rope.factor: 2 against 1",
+            "config.rope.factor: 1 against 2",
         ),
-        ({"facts": {"hash": "xxhash"}}, "hash: xxhash against sha256"),
+        ({"facts": {"hash": "xxhash"}}, "hash: sha256 against xxhash"),
         ({"model": "renamed"}, "model: renamed against m@1"),
     ],
 )

@@ -9,18 +9,21 @@ PAGE = 16 << 10
 
 
 def steady_hit_ratio(daemon, start_engine, flood):
-    """The steady model uses 400 of the 640 blocks. The flood asks for each prompt twice."""
+    """The steady model uses 400 of the 640 blocks, and arrives after a flood that uses 800."""
     steady = start_engine(daemon.socket, block_bytes=64, model="steady@1")
     flooder = start_engine(daemon.socket, block_bytes=64, model='fl"ood@1')
     choose, hits = random.Random(1), []
-    for number in range(400):
-        for engine, seed in [(steady, choose.randrange(20))] + [
-            (flooder, 100 + number * flood // 2 + extra // 2) for extra in range(flood)
-        ]:
-            keys = prompt(seed, 20)
-            loaded = engine.load(keys[: engine.kv.lookup(keys)])
-            engine.store(keys)
-            hits += [loaded / 20] if engine is steady and number >= 100 else []
+
+    def serve(engine, keys):
+        loaded = engine.load(keys[: engine.kv.lookup(keys)])
+        engine.store(keys)
+        return loaded / len(keys)
+
+    for number in range(300):
+        for _ in range(flood):
+            serve(flooder, prompt(100 + choose.randrange(20), 40))
+        if number >= 100:
+            hits.append(serve(steady, prompt(number % 10, 40)))
     return sum(hits) / len(hits)
 
 

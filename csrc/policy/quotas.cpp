@@ -26,6 +26,14 @@ void Quotas::offered(const Stretch& stretch, const StoreHints& hints) {
                   });
 }
 
+// However good the victim is, it has no right to room beyond its model's share.
+bool Quotas::admits(BlockId block, BlockId victim) {
+  const Account* account = account_of_block(victim);
+  const bool intrudes =
+      account && account != storing_ && account->used_bytes > account->limit_bytes;
+  return intrudes || inner_->admits(block, victim);
+}
+
 void Quotas::used(std::span<const BlockId> path) {
   inner_->used(path);
   storing_ = nullptr;

@@ -18,7 +18,7 @@ class Quotas final : public Policy {
 
   void requested(const Stretch& stretch) override { inner_->requested(stretch); }
   void offered(const Stretch& stretch, const StoreHints& hints) override;
-  bool admits(BlockId block, BlockId victim) override { return inner_->admits(block, victim); }
+  bool admits(BlockId block, BlockId victim) override;
   void used(std::span<const BlockId> path) override;
   void added(BlockId block, uint64_t bytes) override;
   void grew(BlockId block, uint64_t bytes) override;

@@ -99,12 +99,12 @@ def fuzz_control(chance, directory):
                 message[key] = chance.choice(values)
             body = msgpack.packb(message)
             data = struct.pack("<I", len(body)) + body
-            with control.connect([daemon.socket], 30) as connection:
-                with contextlib.suppress(ConnectionError):
-                    connection.sendall(chance.choice([data, cut_or_mutated(chance, data)]))
-                    connection.shutdown(socket.SHUT_WR)
-                    while connection.recv(1 << 16):
-                        pass
+            connection = control.connect([daemon.socket], 30)
+            with connection, contextlib.suppress(ConnectionError):
+                connection.sendall(chance.choice([data, cut_or_mutated(chance, data)]))
+                connection.shutdown(socket.SHUT_WR)
+                while connection.recv(1 << 16):
+                    pass
 
 
 def _stored(directory):

@@ -88,7 +88,7 @@ def _backend(name: str, backend: Stats, fixes: dict[str, str]) -> Iterator[Findi
     if damaged := backend["damaged_entries"]:
         yield warning(
             f"{name} has returned {damaged:,} damaged records, which were misses.",
-            "A few are normal after a crash. If they grow, check its hardware and who writes to it.",
+            "A few are normal after a crash. If they grow, check its hardware and its writers.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Names the parts in which two namespaces differ, when they look as if they were meant to be one."""
+"""Names the parts in which two namespaces differ, if they seem meant to be one."""
 
 import contextlib
 import json
@@ -58,7 +58,7 @@ def _flatten(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
 
 def _differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     return [
-        f"{part[:_MAX_VALUE_CHARACTERS]}: {_short(ours.get(part))} against {_short(theirs.get(part))}"
+        f"{_short(part)}: {_short(ours.get(part))} against {_short(theirs.get(part))}"
         for part in sorted({*ours, *theirs}, key=lambda part: (part.startswith("shards"), part))
         if ours.get(part) != theirs.get(part)
     ]
