@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-BUCKET_SECONDS = [2**power / 1e6 for power in range(25)]
+BUCKET_SECONDS = [(1 << power) / 1e6 for power in range(25)]
 
 
 def describe_latency(buckets: Sequence[int], seconds: float) -> dict[str, Any]:
