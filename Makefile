@@ -117,6 +117,12 @@ bench-stores: install
 	PYTHONPATH=tests scripts/loopback-only $(BIN)/python -m benchmarks.stores $(ARGS)
 	$(BIN)/python -m benchmarks.compression $(ARGS)
 
+# CacheBlend, sparse attention, prefill offload and ReRoPE, on SmolLM2. ARGS=--quick takes seconds.
+.PHONY: bench-beyond
+bench-beyond: install
+	for name in blend sparse offload rerope; do \
+	  $(BIN)/python -m benchmarks.beyond.$$name $(ARGS) || exit; done
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

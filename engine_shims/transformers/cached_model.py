@@ -8,6 +8,8 @@ import torch
 
 from ucmd.engine_shims.transformers.architecture import check_architecture, stable_length
 from ucmd.engine_shims.transformers.batch import Batch
+from ucmd.engine_shims.transformers.beyond.generation import generate_with
+from ucmd.engine_shims.transformers.beyond.technique import Technique
 from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier, Identity
 from ucmd.engine_shims.transformers.request import Prompts, plain_prompts
@@ -70,17 +72,25 @@ class CachedModel:
         *,
         task: str | None = None,
         salt: str | bytes | None = None,
+        technique: Technique | None = None,
         **arguments: Any,
     ) -> Any:
         """Takes and returns what `model.generate` does. The new blocks are stored when it returns.
 
         `task` labels the traffic for eviction. Requests with different salts share nothing.
+        `technique` is a Blend, Sparse, Offload or ReRoPE. It raises ValueError if it cannot serve.
         """
         if inputs is not None:
             arguments["inputs"] = inputs
         if generation_config is not None:
             arguments["generation_config"] = generation_config
         self._thread.reuse = Reuse()
+        if technique is not None:
+            output, loaded, stored = generate_with(
+                technique, self.model, self._client, self._identifier, arguments, task, salt
+            )
+            self._thread.reuse = Reuse(loaded, stored)
+            return output
         try:
             check_architecture(self.model)
             prompts = plain_prompts(self.model, arguments)

@@ -1,0 +1,67 @@
+"""What a technique is given for one request, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ucmd.engine_shims.transformers.beyond.decoder import Decoder
+from ucmd.engine_shims.transformers.beyond.layer_kv import LayerKV
+from ucmd.ipc.client import Client
+from ucmd.ipc.keys import block_hashes
+from ucmd.ipc.kv_cache import KVCache
+from ucmd.ipc.namespace import Namespace
+
+
+@dataclass
+class Request:
+    config: Any
+    decoder: Decoder
+    sample: LayerKV
+    prompt_tokens: int
+    max_tokens: int  # Of the prompt and the reply together.
+    client: Client
+    exact: Namespace  # That of ordinary prefixes, which no technique stores in.
+    salt: str | bytes | None
+    task: str | None
+    model_unchanged: Callable[[], bool]
+    loaded_tokens: int = 0
+    stored_tokens: int = 0
+
+    @property
+    def block(self) -> int:
+        return self.exact.block_tokens
+
+    def whole_blocks(self, tokens: int) -> int:
+        """`tokens`, rounded up to the end of a block."""
+        return -(-tokens // self.block) * self.block
+
+    def keys(self, ids: Tensor) -> Sequence[bytes]:
+        return block_hashes(ids, self.block, self.salt)
+
+    def bind(self, layers: Sequence[LayerKV], contents: str | None) -> KVCache:
+        """Binds the layers in the namespace of these `contents`, or with None, the exact one."""
+        facts = {**self.exact.facts, **({"contents": contents} if contents else {})}
+        tensors = [tensor for layer in layers for tensor in layer.blocks(self.block)]
+        return self.client.register(self.exact.model, tensors, self.block, facts=facts)
+
+
+class Run(ABC):
+    """One request's state. It is fed the prompt, and then each token of the reply."""
+
+    @abstractmethod
+    def feed(self, ids: Tensor) -> Tensor:
+        """Takes the next tokens, and returns the last one's final hidden state, as one row."""
+
+    def close(self) -> None:  # noqa: B027  Most have nothing to end.
+        """Ends its transfers and its holds."""
+
+
+class Technique(ABC):
+    rotates_keys: ClassVar[bool] = False
+
+    @abstractmethod
+    def start(self, request: Request) -> Run:
+        """Raises ValueError if its settings do not suit the request."""
