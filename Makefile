@@ -114,7 +114,7 @@ test-stores: install
 
 bench-stores: install
 	tests/stores/setup
-	PYTHONPATH=tests scripts/loopback-only $(BIN)/python -m benchmarks.stores $(ARGS)
+	PYTHONPATH=tests scripts/loopback-only $(BIN)/python -m benchmarks.stores.speed $(ARGS)
 	$(BIN)/python -m benchmarks.compression $(ARGS)
 
 # CacheBlend, sparse attention, prefill offload and ReRoPE, on SmolLM2. ARGS=--quick takes seconds.

@@ -25,7 +25,23 @@ class ValkeyStore(SharedStore):
         return list(map(bool, self._each(("TOUCH", name) for name in names)))
 
     def put(self, records: Records) -> None:
-        self._each(("SET", name, b"".join(buffers)) for name, buffers in records)
+        """Writes the commands itself, since the client would copy each value twice."""
+        parts: dict[Any, list[list[bytes | memoryview]]] = {}
+        for name, buffers in records:
+            size = sum(map(len, buffers))
+            start = f"*3\r\n$3\r\nSET\r\n${len(name)}\r\n{name}\r\n${size}\r\n".encode()
+            parts.setdefault(self._pool_of(name), []).append([start, *buffers, b"\r\n"])
+        for pool, commands in parts.items():
+            connection = pool.get_connection()
+            try:
+                connection.send_packed_command([part for each in commands for part in each])
+                for _ in commands:
+                    connection.read_response()
+            except Exception:
+                connection.disconnect()  # Replies may be left unread.
+                raise
+            finally:
+                pool.release(connection)
 
     def get(self, records: Records) -> list[int]:
         values = self._each(("GET", name) for name, _ in records)
@@ -35,7 +51,13 @@ class ValkeyStore(SharedStore):
     def delete(self, names: Sequence[str]) -> None:
         self._each(("DEL", name) for name in names)
 
-    def _each(self, commands: Iterable[tuple[str | bytes, ...]]) -> list[Any]:
+    def _pool_of(self, name: str) -> Any:
+        server = self._server
+        if isinstance(server, redis.RedisCluster):
+            server = server.get_redis_connection(server.get_node_from_key(name))
+        return server.connection_pool
+
+    def _each(self, commands: Iterable[tuple[str, str]]) -> list[Any]:
         pipeline = self._server.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)

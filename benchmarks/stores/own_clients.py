@@ -93,10 +93,20 @@ def _yuanrong(url: str, memory: np.ndarray) -> Calls:
 _CLIENTS = {"file": _files, "valkey": _valkey, "mooncake": _mooncake, "yuanrong": _yuanrong}
 
 
+def forget_files(url: str) -> None:
+    """Another host would have none of a directory in its page cache."""
+    if url.startswith("file:"):
+        os.sync()
+        for path in filter(Path.is_file, Path(urlsplit(url).path).rglob("*")):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class OwnClient:
     def __init__(self, url: str, workload: Workload) -> None:
         self._memory = np.random.default_rng(0).integers(256, size=workload.total_bytes, dtype="u1")
         self._blocks = list(self._memory.reshape(workload.blocks, -1))
+        self._url = url
         self._calls = _CLIENTS[urlsplit(url).scheme](url, self._memory)
 
     def speeds(self) -> list[float]:
@@ -109,6 +119,7 @@ class OwnClient:
         speeds = []
         with ThreadPoolExecutor(threads) as pool:
             for call in self._calls:
+                forget_files(self._url)
                 start = time.perf_counter()
                 list(pool.map(call, batches))
                 speeds.append(self._memory.nbytes / 1e9 / (time.perf_counter() - start))
