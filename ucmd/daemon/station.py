@@ -127,15 +127,14 @@ class Station:
         if self._state != "read-only":
             self._change("serving")
         while True:
-            if self._rings.await_offers(self._number, _CHECK_SECONDS):
-                spaces, entry_keys, taken = self._rings.take_offers(self._number)
-                if refusal := courier.send(spaces, entry_keys):
-                    return refusal
-                self._sent = taken
-            else:
-                courier.send()
+            # Even an empty parcel settles those that were lost, whose blocks have left DRAM.
+            spaces, entry_keys, taken = self._rings.take_offers(self._number)
+            if refusal := courier.send(spaces, entry_keys) if entry_keys else courier.send():
+                return refusal
+            self._sent = taken
             if self._state == "read-only" and not self._rings.await_offers(self._number, 0):
                 self._change("serving")
+            self._rings.await_offers(self._number, _CHECK_SECONDS)
 
     def _change(self, state: str, error: str | None = None, line: str = "") -> None:
         """A state that goes on is logged once."""

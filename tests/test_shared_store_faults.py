@@ -1,0 +1,128 @@
+"""Shared stores that fail at the worst moment."""
+
+import contextlib
+import signal
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from support.daemon import eventually
+from support.engine import prompt
+from support.stores import Directory, await_serving
+from ucmd.backends.shared.directory import DirectoryStore
+
+
+class Switches:
+    """Files, by which a test steers a store that runs in a courier."""
+
+    def __init__(self, directory):
+        self.directory = directory
+
+    def set(self, name):
+        (self.directory / name).touch()
+
+    def clear(self, name):
+        (self.directory / name).unlink()
+
+    def is_set(self, name):
+        return (self.directory / name).exists()
+
+    def pause_at(self, name):
+        while self.is_set(name):
+            self.set(f"at-{name}")
+            time.sleep(0.01)
+
+    def await_pause(self, name):
+        eventually(lambda: self.is_set(f"at-{name}"), 60)
+
+
+class SwitchedStore(DirectoryStore):
+    def __init__(self, url):
+        self.switches = Switches(Path(urlsplit(url).path).parent)
+        self.switches.pause_at("open")
+        super().__init__(url)
+
+    def put(self, records):
+        self._fail_if("full")
+        for name, _ in records:
+            self.switches.pause_at(name.rpartition("-")[2])
+        super().put(records)
+
+    def get(self, records):
+        self._fail_if("unreadable")
+        return super().get(records)
+
+    def delete(self, names):
+        self._fail_if("full")
+        super().delete(names)
+
+    def _fail_if(self, switch):
+        switches = self.switches
+
+        class Failure(Exception):
+            def __str__(self):
+                switches.pause_at("report")
+                return switch
+
+        if switches.is_set(switch):
+            raise Failure
+
+
+@pytest.fixture
+def store(directory):
+    return Directory(directory).start()
+
+
+@pytest.fixture
+def switches(directory):
+    return Switches(directory)
+
+
+@pytest.fixture
+def launch(store, directory, start_daemon):
+    (metadata := directory / "switched-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: switched\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[ucmd.stores]\nswitched = {Path(__file__).stem}:SwitchedStore\n"
+    )
+    flags = "--store", store.url.replace("file", "switched", 1), "--store-wait", 30
+    return lambda: start_daemon(*flags, env={"PYTHONPATH": f"{directory}:{Path(__file__).parent}"})
+
+
+@pytest.fixture
+def start_host(launch, start_engine):
+    def start():
+        daemon = await_serving(launch())
+        return daemon, start_engine(daemon.socket, timeout=10)
+
+    return start
+
+
+def courier_of(daemon):
+    (courier,) = psutil.Process(daemon.process.pid).children()
+    return courier
+
+
+def has_exited(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_flush_ends_if_a_lost_parcel_has_left_dram(start_host, switches):
+    daemon, engine = start_host()
+    keys = prompt(1, 1)
+    switches.set(keys[0].hex())
+    engine.store(keys)
+    switches.await_pause(keys[0].hex())
+    assert daemon.ctl("purge", "--all").returncode == 0
+    courier_of(daemon).kill()
+    eventually(lambda: daemon.log().count("sharing through") == 2, 60)
+    try:
+        eventually(lambda: daemon.stats()["stores"][0]["unsent_blocks"] == 0)
+        daemon.flush()
+    finally:
+        daemon.end(signal.SIGKILL)  # A clean stop would flush too.
