@@ -11,7 +11,7 @@ import pytest
 
 from support.daemon import eventually
 from support.engine import prompt
-from support.stores import Directory, await_serving
+from support.stores import Directory, await_serving, state_of
 from ucmd.backends.shared.directory import DirectoryStore
 
 
@@ -126,3 +126,20 @@ def test_a_flush_ends_if_a_lost_parcel_has_left_dram(start_host, switches):
         daemon.flush()
     finally:
         daemon.end(signal.SIGKILL)  # A clean stop would flush too.
+
+
+def test_a_store_that_takes_writes_again_is_serving_though_more_are_queued(start_host, switches):
+    daemon, engine = start_host()
+    first, second = prompt(1, 1), prompt(2, 1)
+    for name in ("full", first[0].hex(), second[0].hex()):
+        switches.set(name)
+    engine.store(first)
+    eventually(lambda: state_of(daemon) == "read-only")
+    switches.clear("full")
+    switches.await_pause(first[0].hex())
+    engine.store(second)
+    switches.clear(first[0].hex())
+    switches.await_pause(second[0].hex())
+    state = state_of(daemon)
+    switches.clear(second[0].hex())
+    assert state == "serving"

@@ -126,13 +126,17 @@ class Station:
     def _send_until_refused(self, courier: CourierProcess) -> str:
         if self._state != "read-only":
             self._change("serving")
+        written = self._counts["written_entries"]
         while True:
             # Even an empty parcel settles those that were lost, whose blocks have left DRAM.
             spaces, entry_keys, taken = self._rings.take_offers(self._number)
             if refusal := courier.send(spaces, entry_keys) if entry_keys else courier.send():
                 return refusal
             self._sent = taken
-            if self._state == "read-only" and not self._rings.await_offers(self._number, 0):
+            if self._state == "read-only" and (
+                self._counts["written_entries"] > written
+                or not self._rings.await_offers(self._number, 0)
+            ):
                 self._change("serving")
             self._rings.await_offers(self._number, _CHECK_SECONDS)
 
