@@ -143,3 +143,13 @@ def test_a_store_that_takes_writes_again_is_serving_though_more_are_queued(start
     state = state_of(daemon)
     switches.clear(second[0].hex())
     assert state == "serving"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "crash"])
+def test_a_courier_that_hangs_as_it_opens_ends_with_its_daemon(launch, switches, number):
+    switches.set("open")
+    daemon = launch()
+    switches.await_pause("open")
+    courier = courier_of(daemon)
+    daemon.end(number)
+    eventually(lambda: has_exited(courier))

@@ -4,6 +4,7 @@ The arguments are the lines' descriptors. The URL comes down the first, where `p
 """
 
 import os
+import select
 import socket
 import sys
 import threading
@@ -53,7 +54,15 @@ def _serve(line: socket.socket, store: SharedStore, carrier: Carrier) -> None:
         control.send(line, {"done": True, "refusal": refusal})
 
 
+def _await_hang_up(line: socket.socket) -> None:
+    poll = select.poll()
+    poll.register(line, select.POLLHUP)
+    poll.poll()
+
+
 def _start(lines: list[socket.socket]) -> None:
+    # Opening a store may hang, and a daemon that has gone cannot kill this process.
+    threading.Thread(target=_run, args=(lines[0], lambda: _await_hang_up(lines[0]))).start()
     orders = control.receive(lines[0])
     url = StoreUrl(**orders["url"])
     store: SharedStore = url.load()(url.url)
