@@ -153,3 +153,17 @@ def test_a_courier_that_hangs_as_it_opens_ends_with_its_daemon(launch, switches,
     courier = courier_of(daemon)
     daemon.end(number)
     eventually(lambda: has_exited(courier))
+
+
+def test_a_failed_read_keeps_its_pages_while_the_store_could_write_to_them(start_host, switches):
+    (first, writer), (second, reader) = start_host(), start_host()
+    writer.store(prompt(1, 4))
+    first.flush()
+    switches.set("unreadable")
+    switches.set("report")
+    assert not reader.kv.fetch(prompt(1, 4), wait=False)
+    switches.await_pause("report")
+    held_bytes = second.dram()["held_bytes"]
+    switches.clear("report")
+    assert held_bytes == 4 * reader.pool.block_bytes
+    eventually(lambda: second.dram()["used_bytes"] == 0)

@@ -136,6 +136,10 @@ class Carrier:
                     return
                 else:  # The other errands have this courier's whole share of the arena.
                     time.sleep(0.001)
+        except Exception:
+            if fetching:  # The store may yet write to the pages, so only our exit frees them.
+                flights.clear()
+            raise
         finally:
             wait([flight.outcome for flight in flights])
             for flight in flights:
