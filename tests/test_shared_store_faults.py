@@ -11,7 +11,7 @@ import pytest
 
 from support.daemon import eventually
 from support.engine import prompt
-from support.stores import Directory, await_serving, state_of
+from support.stores import Directory, await_serving, fetch_and_load, state_of
 from ucmd.backends.shared.directory import DirectoryStore
 
 
@@ -167,3 +167,15 @@ def test_a_failed_read_keeps_its_pages_while_the_store_could_write_to_them(start
     switches.clear("report")
     assert held_bytes == 4 * reader.pool.block_bytes
     eventually(lambda: second.dram()["used_bytes"] == 0)
+
+
+def test_a_file_that_a_crash_left_empty_is_removed(start_host, store):
+    (first, writer), (second, reader) = start_host(), start_host()
+    keys = prompt(1, 8)
+    writer.store(keys)
+    first.flush()
+    (victim,) = (file for file in store.files() if keys[5].hex() in file.name)
+    victim.write_bytes(b"")
+    assert fetch_and_load(reader, keys) == 5
+    assert second.stats()["stores"][0]["damaged_entries"] == 1
+    assert not victim.exists()

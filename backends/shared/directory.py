@@ -78,7 +78,8 @@ class DirectoryStore(SharedStore):
         try:
             with open(path, "rb", buffering=0) as file:
                 parts = _calls([*buffers, memoryview(bytearray(1))])  # To notice a longer one.
-                return sum(os.readv(file.fileno(), part) for part in parts)
+                # A crash can leave a file empty. That is damage, and 0 would say it is missing.
+                return sum(os.readv(file.fileno(), part) for part in parts) or 1
         except OSError as error:
             if error.errno in _GONE:
                 return 0
