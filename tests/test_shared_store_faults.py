@@ -179,3 +179,14 @@ def test_a_file_that_a_crash_left_empty_is_removed(start_host, store):
     assert fetch_and_load(reader, keys) == 5
     assert second.stats()["stores"][0]["damaged_entries"] == 1
     assert not victim.exists()
+
+
+def test_a_damaged_record_that_cannot_be_removed_is_only_a_miss(start_host, store, switches):
+    (first, writer), (second, reader) = start_host(), start_host()
+    keys = prompt(1, 8)
+    writer.store(keys)
+    first.flush()
+    next(file for file in store.files() if keys[5].hex() in file.name).write_bytes(b"damaged")
+    switches.set("full")
+    assert fetch_and_load(reader, keys) == 5
+    assert state_of(second) == "serving"

@@ -1,5 +1,6 @@
 """Copies entries between the arena's pages and a store, several batches at a time."""
 
+import contextlib
 import itertools
 import struct
 import time
@@ -182,7 +183,8 @@ class Carrier:
             filled = min(filled, offset)
             if size:
                 counts.update(damaged_entries=1)
-                self._store.delete([entry.name])
+                with contextlib.suppress(Exception):  # A read-only store is still of use.
+                    self._store.delete([entry.name])
         return filled, counts
 
 
