@@ -1,9 +1,12 @@
 """Shared stores that fail at the worst moment."""
 
 import contextlib
+import itertools
+import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
@@ -12,6 +15,7 @@ import pytest
 from support.daemon import eventually
 from support.engine import prompt
 from support.stores import Directory, await_serving, fetch_and_load, state_of
+from ucmd.backends.shared import trimmer
 from ucmd.backends.shared.directory import DirectoryStore
 
 
@@ -190,3 +194,20 @@ def test_a_damaged_record_that_cannot_be_removed_is_only_a_miss(start_host, stor
     switches.set("full")
     assert fetch_and_load(reader, keys) == 5
     assert state_of(second) == "serving"
+
+
+def test_a_slow_trim_is_spread_over_batches_so_the_courier_is_not_silent(store, monkeypatch):
+    record = [memoryview(bytes(4000))]
+    DirectoryStore(store.url).put([(f"old-{number}", record) for number in range(600)])
+    for file in store.files():
+        os.utime(file, (1, 1))
+    ticks = itertools.count()  # A slow mount: each look at the clock finds it 0.1 s later.
+    monkeypatch.setattr(trimmer, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 10))
+    tight, names = DirectoryStore(store.url.rpartition("=")[0] + "=1M"), itertools.count()
+    for _ in range(100):
+        before = next(ticks)
+        tight.put([(f"new-{next(names)}", [memoryview(b"x")]) for _ in range(16)])
+        assert (next(ticks) - before) / 10 < 10
+        if sum(file.stat().st_size for file in store.files()) <= 1 << 20:
+            return
+    pytest.fail("it was never trimmed")

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import secrets
-import threading
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from ucmd.backends.shared.url import options_of
 from ucmd.ipc.text import parse_size
 
 _MAX_CALL_BUFFERS = 1024  # IOV_MAX
+_TRIM_SECONDS = 3.0  # For a whole batch, since a courier that is silent for long is killed.
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the second of a file that another host removed.
 
 
@@ -28,7 +28,6 @@ class DirectoryStore(SharedStore):
         self._root = directory / "ucmd-1"
         self._root.mkdir(exist_ok=True)
         self._trimmer = Trimmer(self._root, parse_size(options_of(url)["size"]))
-        self._trimming = threading.Lock()
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         found = [self._touch(self._path(name)) for name in names]
@@ -37,10 +36,10 @@ class DirectoryStore(SharedStore):
         return found
 
     def put(self, records: Records) -> None:
+        seconds_left = _TRIM_SECONDS
         for name, buffers in records:
             size = sum(map(len, buffers))
-            with self._trimming:
-                self._trimmer.make_room(size)
+            seconds_left = self._trimmer.make_room(size, seconds_left)
             self._publish(self._path(name), buffers, size)
 
     def get(self, records: Records) -> list[int]:
