@@ -17,6 +17,7 @@ from support.engine import prompt
 from support.stores import Directory, await_serving, fetch_and_load, state_of
 from ucmd.backends.shared import trimmer
 from ucmd.backends.shared.directory import DirectoryStore
+from ucmd.backends.shared.url import StoreUrl
 
 
 class Switches:
@@ -211,3 +212,23 @@ def test_a_slow_trim_is_spread_over_batches_so_the_courier_is_not_silent(store, 
         if sum(file.stat().st_size for file in store.files()) <= 1 << 20:
             return
     pytest.fail("it was never trimmed")
+
+
+@pytest.mark.parametrize("url", ["file://me:hunter2@nas/kv?size=1T", "file://me:hun/ter2@nas/kv"])
+def test_a_directory_with_a_password_is_refused_without_it(url):
+    with pytest.raises(ValueError, match="a directory is written like") as refusal:
+        StoreUrl.parse(url)
+    assert "ter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("rest", "quoted"),
+    [
+        ("host?password=open+sesame", "open sesame"),
+        ("host?secret_key=open%5Csesame", repr("open\\sesame")),
+        ("host?access_key=open&secret_key=opensesame", "opensesame"),
+    ],
+)
+def test_a_password_is_hidden_however_a_client_quotes_it(rest, quoted):
+    url = StoreUrl("mine://host", "", False, f"mine://{rest}")
+    assert url.redact(f"refused {quoted}").replace("'", "") == "refused ***"

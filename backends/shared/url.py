@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
 from ucmd.ipc.text import parse_size
 
@@ -44,6 +44,8 @@ class StoreUrl:
         if not (found and re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]{0,40}", scheme)):
             raise ValueError("a store is a URL, like valkey://HOST:6379 or file:///mnt/kv?size=1T")
         scheme = scheme.lower()
+        if scheme == "file" and "@" in rest and not rest.startswith("/"):
+            raise ValueError("a directory is written like file:///mnt/kv?size=1T, with no user")
         if scheme != "file" and re.search("[/?#].*@", rest):
             raise ValueError(
                 f"in a {scheme}:// URL, write @ / ? # in a password as %40 %2F %3F %23"
@@ -68,8 +70,10 @@ class StoreUrl:
             key, _, value = option.partition("=")
             secrets += [value] if _SECRET_OPTION.search(key) else []
         message = message.replace(self.url, self.name)
-        for secret in filter(None, secrets):
-            message = message.replace(secret, "***").replace(unquote(secret), "***")
+        forms = {form(each) for each in secrets if each for form in (str, unquote, unquote_plus)}
+        forms |= {repr(form)[1:-1] for form in forms}
+        for form in sorted(forms, key=len, reverse=True):  # One may contain another.
+            message = message.replace(form, "***")
         return message
 
 
