@@ -301,6 +301,7 @@ def test_the_manuals_own_store_works_through_an_entry_point(start_daemon, start_
         ("s3://user:hunter2@bucket", "no store is called s3://"),
         ("valkey://:hunter2/x@host", "%2F"),
         ("valkey://:hunter2@host:port", "bad host or port"),
+        ("valkey://host&password=hunter2", "after a ?"),
         ("valkey://:hunter2@", "has no host"),
         ("valkey://host?password=hunter2&compress=zip", "yes or no"),
         ("file:///mnt/kv", "?size=1T"),

@@ -13,9 +13,8 @@ from ucmd.backends.shared.store import Records, SharedStore
 from ucmd.backends.shared.url import options_of
 
 _DEFAULT_PORT = 50051
-_TRANSFER_FAILED = -800
-# No such object; not yet complete; its lease ran out during the read; its segment's host is down.
-_MISSING = (-704, -703, -707, _TRANSFER_FAILED)
+_MISSING = (-704, -703, -707)  # No such object; not yet complete; its lease ran out in the read.
+_TRANSFER_FAILED = -800  # One that timed out may still land, so the courier must then exit.
 _TOO_LONG = -600
 
 
@@ -59,8 +58,10 @@ class MooncakeStore(SharedStore):
         fitted = {}
         for at in again:
             name, buffers = staged[at]
-            codes[at] = size = self._store.get_size(name)
-            if 0 < size <= sum(map(len, buffers)):
+            size = self._store.get_size(name)
+            if codes[at] == _TOO_LONG:
+                codes[at] = size
+            elif 0 < size < sum(map(len, buffers)):
                 fitted[at] = name, _leading(buffers, size)
         if fitted:
             retried = self._store.batch_get_into_multi_buffers(*_columns(list(fitted.values())))

@@ -31,7 +31,7 @@ class SharedStore(ABC):
         """Fills each record's buffers in order, as far as its bytes go.
 
         Returns the size of each, or 0 if it is missing. One that does not fit may have any size
-        above its buffers'.
+        above its buffers'. If anything may still write to them, raise rather than return.
         """
 
     @abstractmethod

@@ -51,6 +51,8 @@ class StoreUrl:
                 f"in a {scheme}:// URL, write @ / ? # in a password as %40 %2F %3F %23"
             )
         place = rest.partition("?")[0]
+        if re.search("[&=]", place.partition("/")[0].rpartition("@")[2]):
+            raise ValueError(f"in a {scheme}:// URL, the options come after a ?")
         name = f"{scheme}://{place if scheme == 'file' else place.rpartition('@')[2]}"
         compress = found_option[1].lower() if (found_option := _COMPRESS.search(rest)) else "no"
         if compress not in ("yes", "true", "1", "no", "false", "0"):

@@ -88,7 +88,10 @@ class Carrier:
 
     def send(self, spaces: Sequence[Space], entry_keys: bytes) -> Iterator[Counts]:
         entries = [Entry(*fields) for fields in _ENTRY_KEY.iter_unpack(entry_keys)]
-        found = self._contains([entry.name for entry in entries])
+        found: list[bool] = []
+        for at in range(0, len(entries), _BATCH_RECORDS):
+            found += self._store.contains([entry.name for entry in entries[at:][:_BATCH_RECORDS]])
+            yield Counter()
         blocks: dict[tuple[bytes, int, int], list[bytes]] = {}
         for entry in itertools.compress(entries, np.logical_not(found)):
             blocks.setdefault((entry.space, entry.group, entry.shard), []).append(entry.block)

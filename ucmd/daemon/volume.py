@@ -118,8 +118,8 @@ class Volume:
 
     def _write(self, records: Sequence[Record]) -> tuple[list[int], list[int]]:
         """Returns the checksums and, if it compresses, how many pages each record has used."""
-        stored = list(map(shrunk, records)) if self._compress else []
         try:
+            stored = list(map(shrunk, records)) if self._compress else []
             self._store.write(stored or records)
         except OSError as error:
             self._stop_writing(error)
@@ -128,8 +128,8 @@ class Volume:
         return list(map(_checksum, records)), pages
 
     def _read(self, records: Sequence[Record]) -> list[int | None]:
-        stored = list(map(as_stored, records))
         try:
+            stored = list(map(as_stored, records))
             whole = self._store.read(stored)
         except OSError as error:
             self._read_failures += 1
