@@ -23,14 +23,17 @@ _START_SECONDS = 600
 class Server(contextlib.ExitStack):
     """Returns at once, so that several can start side by side."""
 
-    def __init__(self, socket: Path, *flags: str, kv_bytes: int = 512 << 20) -> None:
+    def __init__(
+        self, socket: Path, *flags: str, model: str = MODEL, kv_bytes: int = 512 << 20
+    ) -> None:
         super().__init__()
         with sockets.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
+        self._model = model
+        self.url = f"http://127.0.0.1:{port}"
         self._log = self.enter_context(tempfile.NamedTemporaryFile("r"))  # noqa: SIM115
         command = [
-            *("vllm", "serve", MODEL, "--kv-transfer-config", CONNECTOR),
+            *("vllm", "serve", model, "--kv-transfer-config", CONNECTOR),
             *("--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"),
             *("--enforce-eager", "--dtype", "float32", "--max-model-len", "4096"),
             *("--kv-cache-memory-bytes", str(kv_bytes), *flags),
@@ -45,37 +48,41 @@ class Server(contextlib.ExitStack):
             )
         self.callback(self._stop)
         self._client = self.enter_context(
-            openai.OpenAI(base_url=f"{self._url}/v1", api_key="none", max_retries=0)
+            openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         )
 
     def wait_until_started(self) -> Self:
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self._url}/health"):
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health"):
                 return self
             time.sleep(0.2)
         raise RuntimeError(f"vllm serve did not start:\n{self.log()}")
 
     def complete(self, prompt: Sequence[int], new_tokens: int = 1, **options: Any) -> Any:
         return self._client.completions.create(
-            model=MODEL, prompt=list(prompt), max_tokens=new_tokens, temperature=0, **options
+            model=self._model, prompt=list(prompt), max_tokens=new_tokens, temperature=0, **options
         )
 
     def counter(self, name: str) -> float:
         """A Prometheus counter, summed over its labels."""
-        with urllib.request.urlopen(f"{self._url}/metrics") as page:
+        with urllib.request.urlopen(f"{self.url}/metrics") as page:
             families = text_string_to_metric_families(page.read().decode())
         return sum(s.value for family in families for s in family.samples if s.name == name)
 
     def log(self) -> str:
         return Path(self._log.name).read_text()
 
+    def send_signal(self, number: int) -> None:
+        """To every one of its processes."""
+        os.killpg(self._process.pid, number)
+
     def _stop(self) -> None:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
         self._process.wait()
 
 

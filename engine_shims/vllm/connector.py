@@ -70,9 +70,9 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         tokens = self._scheduler.look_up(request, num_computed_tokens)
-        return tokens, tokens > 0
+        return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
@@ -84,9 +84,8 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         if ended := connector_output.finished_recving:
             self._scheduler.loads_ended(ended, connector_output.failed_recving)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finish(request)
-        return False, None
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        return False, self._scheduler.finish(request)
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.guard.will_free_blocks()
@@ -123,10 +122,11 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        if self._schedules or not self._worker.counts:
+        counts = (self._scheduler if self._schedules else self._worker).counts
+        if not counts:
             return None
-        stats = Stats(dict(self._worker.counts))
-        self._worker.counts.clear()
+        stats = Stats(dict(counts))
+        counts.clear()
         return stats
 
     def start_load_kv(self, forward_context: Any, **details: Any) -> None:

@@ -36,6 +36,7 @@ class Save(NamedTuple):
     task: str
     decoded: int
     adapter: str | None
+    essential: bool  # A decoder needs it, so the eviction policy must not decline it.
 
 
 @dataclass
@@ -47,3 +48,4 @@ class Step(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     settle: bool = False  # Earlier steps' saves must end within this step.
     saves: list[Save] = field(default_factory=list)
+    commit: bool = False  # So must this step's, for a decoder is about to be told of them.

@@ -1,4 +1,4 @@
-"""The workers' counts, in vLLM's log and among its Prometheus metrics."""
+"""The connector's counts, in vLLM's log and among its Prometheus metrics."""
 
 from collections import Counter
 from typing import Any, Self
@@ -14,6 +14,7 @@ _COUNTERS = {
     "failed_loads": "Loads that fell short on a rank. Their requests were recomputed.",
     "saved_blocks": "Blocks that a rank saved to ucmd, or found there already.",
     "unsaved_blocks": "Blocks that a rank could not save, as ucmd was absent, slow or full.",
+    "short_handoffs": "Requests that did not get all the blocks that a prefill engine promised.",
 }
 
 

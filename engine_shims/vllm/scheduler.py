@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 
 from ucmd import Client, KVCache, Match
+from ucmd.engine_shims.vllm.arrival import Arrival
 from ucmd.engine_shims.vllm.checkpoints import Checkpoints
 from ucmd.engine_shims.vllm.groups import declare_groups
 from ucmd.engine_shims.vllm.guard import ReuseGuard
+from ucmd.engine_shims.vllm.handoff import HandOffs
 from ucmd.engine_shims.vllm.identity import Identity
 from ucmd.engine_shims.vllm.keys import KeyMaker, Keys
 from ucmd.engine_shims.vllm.messages import BlockIds, Load, Save, Shard, Step
@@ -34,6 +37,7 @@ class _Tracked:
     request: Any
     task: str
     keys: Keys | None = None  # None while the request is not cached.
+    arrival: Arrival | None = None
     answer: _Answer | None = None
     load_failed: bool = False  # Offering the same hit again could loop for ever.
     saved: int = 0
@@ -59,7 +63,9 @@ class SchedulerSide:
         self._client = Client()
         self._kv: KVCache | None = None
         self._requests: dict[str, _Tracked] = {}
+        self._handoffs = HandOffs()
         self._step = Step()
+        self.counts: Counter[str] = Counter()
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
@@ -73,15 +79,26 @@ class SchedulerSide:
 
     def add(self, request: Any) -> None:
         self._requests[request.request_id] = _Tracked(request, task_of(request, self._options.task))
+        self._handoffs.add(request)
         self.guard.set_idle(False)
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns what to tell a decoder, if one is to go on with the request."""
+        offer = None
         if tracked := self._requests.pop(request.request_id, None):
             self._drop_answer(tracked)
+            if self._kv and tracked.keys:
+                limit = self._reusable_blocks(request.num_prompt_tokens)
+                offer = self._handoffs.offer(request, self._kv, tracked.keys, limit)
+        self._handoffs.finish(request.request_id, self._kv)
         self.guard.set_idle(not self._requests)
+        return offer
 
-    def look_up(self, request: Any, computed_tokens: int) -> int:
-        """Returns how many more tokens can be loaded. A preempted request starts again here."""
+    def look_up(self, request: Any, computed_tokens: int) -> int | None:
+        """Returns how many more tokens can be loaded, or None while some may be on their way.
+
+        A preempted request starts again here.
+        """
         tracked, kv = self._requests[request.request_id], self._open()
         if kv and tracked.keys is None:
             tracked.keys = self._key_maker.keys_of(request)
@@ -101,17 +118,18 @@ class SchedulerSide:
         )
         if limit <= start:
             return 0
-        answer, now = tracked.answer, time.monotonic()
-        if answer is None or answer.start != start or answer.expires < now:
-            self._drop_answer(tracked)
-            match = kv.match(tracked.keys.between(0, limit), start)
-            answer = tracked.answer = _Answer(start, match, now + _ANSWER_SECONDS)
+        if not self._has_arrived(tracked, kv, start, limit):
+            return None
+        answer = tracked.answer
+        if answer is None or answer.start != start or answer.expires < time.monotonic():
+            answer = self._ask(tracked, kv, start, limit)
         return (answer.match.longest - start) * self._block_tokens
 
     def allocated(self, request: Any, tables: Sequence[Sequence[Any]], tokens: int) -> None:
         tracked = self._requests[request.request_id]
         if not tokens:
             self._drop_answer(tracked)
+            self._handoffs.release(request.request_id, self._kv)
             tracked.load_failed = False
             return
         assert tracked.answer is not None
@@ -130,6 +148,7 @@ class SchedulerSide:
         for request_id in request_ids:
             if tracked := self._requests.get(request_id):
                 self._drop_answer(tracked)
+                self._handoffs.release(request_id, self._kv)
                 tracked.load_failed = request_id in failed
 
     def plan_step(self, output: Any) -> Step:
@@ -144,6 +163,9 @@ class SchedulerSide:
                 save := self._plan_save(tracked, computed, states.get(request_id, ()))
             ):
                 step.saves.append(save)
+        step.commit = self._handoffs.ends_a_prefill(output.num_scheduled_tokens)
+        if self._kv:
+            self._handoffs.renew_holds(self._kv)
         return step
 
     def reset(self) -> None:
@@ -171,6 +193,33 @@ class SchedulerSide:
 
     def _reusable_blocks(self, tokens: int) -> int:
         return int(get_reusable_prefix_length(tokens, self._lookahead)) // self._block_tokens
+
+    def _has_arrived(self, tracked: _Tracked, kv: KVCache, start: int, limit: int) -> bool:
+        assert tracked.keys is not None
+        if tracked.arrival is None:
+            promised = self._handoffs.promised_blocks(tracked.request, kv, tracked.keys)
+            patience = self._options.wait_seconds if self._client.connected else 0
+            tracked.arrival = Arrival(min(promised, limit), patience)
+        arrival = tracked.arrival
+        if arrival.ended:
+            return True
+        keys = tracked.keys.between(start, limit)
+        if not arrival.poll(kv, keys, lambda: self._ask(tracked, kv, start, limit).match.longest):
+            return False
+        if arrival.fell_short():
+            self.counts["short_handoffs"] += 1
+            log.warning_once(
+                "ucmd did not get a prefill engine's blocks within wait_seconds, so they are"
+                " computed again; the two engines need one daemon, or a --store in common"
+            )
+        return True
+
+    def _ask(self, tracked: _Tracked, kv: KVCache, start: int, limit: int) -> _Answer:
+        assert tracked.keys is not None
+        match = kv.match(tracked.keys.between(0, limit), start)
+        self._drop_answer(tracked)  # Only now, so that its blocks are held throughout.
+        tracked.answer = _Answer(start, match, time.monotonic() + _ANSWER_SECONDS)
+        return tracked.answer
 
     def _drop_answer(self, tracked: _Tracked) -> None:
         if tracked.answer and self._kv:
@@ -205,6 +254,7 @@ class SchedulerSide:
             tracked.task,
             max(0, end - max(start, request.num_prompt_tokens // size)),
             request.lora_request and request.lora_request.lora_path,
+            self._handoffs.is_prefill(request),
         )
 
     def _states(

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     task: str = ""
     fixed_weights: bool = False
     recurrent_checkpoints: bool = True
+    wait_seconds: float = 5.0
 
 
 def read_options(config: Any) -> Options:
@@ -27,8 +28,10 @@ def read_options(config: Any) -> Options:
         if name not in Options._fields:
             known = ", ".join(Options._fields)
             raise UnsupportedEngine(f"ucmd has no option {name!r}; it has {known}")
-        if not isinstance(value, kind := Options.__annotations__[name]):
-            wanted = "true or false" if kind is bool else "a string"
+        kind = Options.__annotations__[name]
+        is_seconds = type(value) in (int, float) and 0 <= value <= 600
+        if not (is_seconds if kind is float else isinstance(value, kind)):
+            wanted = {bool: "true or false", str: "a string", float: "from 0 to 600"}[kind]
             raise UnsupportedEngine(f"ucmd's option {name} must be {wanted}, not {value!r}")
     return Options(**given)
 

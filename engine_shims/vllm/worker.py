@@ -103,9 +103,16 @@ class WorkerSide:
             assert self._kv is not None
             if save.adapter is None or self._is_unchanged(save.adapter):
                 transfer = self._kv.store(
-                    save.keys, save.block_ids, save.parent, save.task, decoded=save.decoded
+                    save.keys,
+                    save.block_ids,
+                    save.parent,
+                    save.task,
+                    decoded=save.decoded,
+                    essential=save.essential,
                 )
                 self._saving.append(_Saving(save, transfer))
+        if step.commit:
+            self._settle()
 
     def ended_loads(self, finished_requests: Iterable[str]) -> tuple[set[str], set[str]]:
         """Returns the loads that have ended, each just once, and those of them that failed."""

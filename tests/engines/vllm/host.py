@@ -11,11 +11,13 @@ from support.daemon import Daemon
 
 
 class Host(contextlib.ExitStack):
-    def __init__(self, dram="256M"):
+    def __init__(self, dram="256M", flags=()):
         super().__init__()
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
         # The path that vLLM needs on a CPU would have the daemon import torch.
-        self.daemon = Daemon(self.directory / "ucmd.sock", ["--dram", dram], env={"PYTHONPATH": ""})
+        self.daemon = Daemon(
+            self.directory / "ucmd.sock", ["--dram", dram, *flags], env={"PYTHONPATH": ""}
+        )
         self.callback(self.daemon.clean_up)
         self.daemon.start()
         self._numbers = itertools.count()

@@ -42,6 +42,7 @@ def configure(model, transfer=None, **settings):
         ({"compilation_config": {}, "enforce_eager": True}, "MLA with vLLM's rotary kernel"),
         ({"transfer": connector(tasks="chat")}, "no option 'tasks'; it has task, "),
         ({"transfer": connector(fixed_weights="yes")}, "must be true or false, not 'yes'"),
+        ({"transfer": connector(wait_seconds="5")}, "must be from 0 to 600, not '5'"),
     ],
 )
 def test_a_setting_is_refused_by_name(model, settings, message):
