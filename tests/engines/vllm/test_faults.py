@@ -169,6 +169,9 @@ def test_killing_stopping_and_restarting_the_daemon_under_load_changes_nothing(p
                 break
     finally:
         faults.join()
-    assert "slow to answer" in pair.second.log()
     assert "lost the ucmd daemon" in pair.second.log()
+    wait_for_hits(pair, fresh)
+    with daemon.stopped():  # On a slow machine, no lookup may have fallen within the pauses above.
+        assert pair.second.ask(fresh(size + 9)).cached == 0
+    assert "slow to answer" in pair.second.log()
     wait_for_hits(pair, fresh)
