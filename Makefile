@@ -8,6 +8,8 @@ GPU_PYTHON_VERSION ?= 3.12
 OWN_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start a thousand processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')

@@ -60,7 +60,8 @@ class Installation:
     def __init__(self, home, source, pip_cache):
         self.home = home
         venv.create(home, with_pip=True, symlinks=True)
-        self.run("pip", "install", source, PIP_CACHE_DIR=pip_cache)
+        # Optimising is most of a build's time, and no part of what is tested here.
+        self.run("pip", "install", source, PIP_CACHE_DIR=pip_cache, SKBUILD_CMAKE_BUILD_TYPE="None")
 
     def script(self, name):
         return self.home / "bin" / name
@@ -177,7 +178,8 @@ def test_numpy_processes_share_blocks_without_torch(installed, directory, cleanu
     assert daemon.wait(30) == 0
 
 
-def test_the_demo_reuses_a_prefix(installed, tiny_model, cleanups):
+def test_the_demo_reuses_a_prefix(from_git, tiny_model, cleanups):
+    installed = from_git  # The first test shows that the others have the same files.
     # A folder named in a .pth file comes last, and its own .pth files, which lead to the
     # checkout, are not read.
     (packages,) = installed.home.glob("lib/python*/site-packages")

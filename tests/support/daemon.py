@@ -28,7 +28,7 @@ def eventually(condition, seconds=10.0):
 
 def run(command, **options):
     return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=120, **options
+        list(map(str, command)), capture_output=True, text=True, timeout=280, **options
     )
 
 
