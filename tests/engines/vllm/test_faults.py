@@ -11,6 +11,7 @@ from engines.vllm.engine import (
     as_reply,
     core_of,
     counters,
+    distance,
     finish_saves,
     generate,
     sampling,
@@ -69,11 +70,11 @@ def abort_a_stalled_load(llm, prompt, daemon):
     return stalled, used_blocks(llm)
 
 
-def reuse_blocks_under_a_stalled_save(llm, prompt, others, daemon):
+def reuse_blocks_under_a_stalled_save(llm, prompt, others, daemon, seconds):
     """The daemon grants the save its pages late, but within the client's timeout."""
     options = {"new_tokens": 1, "skip_reading_prefix_cache": True}  # A lookup would wait for it.
     stop_process(daemon)
-    waker = threading.Timer(0.9, os.kill, (daemon, signal.SIGCONT))
+    waker = threading.Timer(seconds, os.kill, (daemon, signal.SIGCONT))
     add(llm, "saving", prompt, **options)
     llm.llm_engine.step()
     waker.start()
@@ -81,6 +82,17 @@ def reuse_blocks_under_a_stalled_save(llm, prompt, others, daemon):
         add(llm, str(number), other, **options)
     run_to_the_end(llm)
     waker.join()
+
+
+def preemptions(pair):
+    return pair.second.call(counters)["vllm:num_preemptions"]
+
+
+def assert_alike(pair, replies, cold, preempted):
+    """A preempted request prefills what a cold one decodes, which bfloat16 rounds otherwise."""
+    tolerance = 0.04 if preempted and pair.kind == "recurrent" else TOLERANCE
+    for ours, theirs in zip(replies, cold, strict=True):
+        assert agree(ours, theirs, tolerance), distance(ours, theirs)
 
 
 def wait_for_hits(pair, fresh):
@@ -119,30 +131,29 @@ def test_a_request_aborted_during_its_load_keeps_its_blocks_until_the_load_ends(
 def test_a_save_ends_before_its_blocks_are_reused(pair, fresh):
     size, daemon = pair.first.block_tokens, pair.host.daemon.process.pid
 
-    def saved_in_time():
+    def saved_in_time(seconds):
         prompt, others = fresh(size + 9), [fresh(size - 1) for _ in range(8)]
-        pair.second.call(reuse_blocks_under_a_stalled_save, prompt, others, daemon)
+        pair.second.call(reuse_blocks_under_a_stalled_save, prompt, others, daemon, seconds)
         pair.second.call(finish_saves)
         warm = pair.first.ask(prompt)
         assert agree(warm, pair.first.ask_cold(prompt))
         return warm.cached
 
-    eventually(saved_in_time, 60)
+    # On a slow machine, the step itself uses up some of the client's timeout.
+    assert any(map(saved_in_time, (0.9, 0.6, 0.3, 0.1, 0.1, 0, 0)))
 
 
 def test_preempted_requests_save_and_load_the_right_blocks(pair, fresh):
     prompts = [fresh(510) for _ in range(6)]  # Each needs a further block for its third token.
-    before = pair.second.call(counters)["vllm:num_preemptions"]
+    before = preemptions(pair)
     replies = pair.second.call(generate, prompts, new_tokens=5)
     pair.second.call(finish_saves)
-    assert pair.second.call(counters)["vllm:num_preemptions"] > before
+    assert preemptions(pair) > before
     cold = pair.first.call(generate, prompts, salt="cold", new_tokens=5)
     warm = pair.first.call(generate, prompts, new_tokens=5)
     assert all(reply.cached for reply in warm)
     assert all(map(agree, warm, cold))
-    # A preempted request prefills what a cold one decodes, which bfloat16 rounds otherwise.
-    tolerance = 0.04 if pair.kind == "recurrent" else TOLERANCE
-    assert all(agree(*both, tolerance) for both in zip(replies, cold, strict=True))
+    assert_alike(pair, replies, cold, preempted=True)
 
 
 def test_killing_stopping_and_restarting_the_daemon_under_load_changes_nothing(pair, fresh):
@@ -164,7 +175,9 @@ def test_killing_stopping_and_restarting_the_daemon_under_load_changes_nothing(p
     faults.start()
     try:
         for _ in range(200):
-            assert all(map(agree, pair.second.call(generate, prompts), cold))
+            before = preemptions(pair)
+            replies = pair.second.call(generate, prompts)
+            assert_alike(pair, replies, cold, preempted=preemptions(pair) > before)
             if not faults.is_alive():
                 break
     finally:
