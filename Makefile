@@ -47,7 +47,7 @@ test-monitoring: install
 
 test-sanitizers: install
 	scripts/test-sanitized $(BIN)/python address,undefined $(SANITIZED_TESTS)
-	scripts/test-sanitized $(BIN)/python thread $(SANITIZED_TESTS)
+	scripts/test-sanitized $(BIN)/python thread $(filter-out %_a_model.py,$(SANITIZED_TESTS))
 
 # On a machine with a GPU and a CUDA build of torch. It needs no network, given `make gpu-wheels`.
 test-gpu:

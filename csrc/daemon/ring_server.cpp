@@ -42,7 +42,16 @@ RingServer::~RingServer() {
 }
 
 void RingServer::adopt(Owners alive) {
-  run([&] { cache_.adoption().adopt(alive); });
+  // The reason crosses as text, since ThreadSanitizer cannot see an exception's reference count.
+  const auto refusal = run([&]() -> std::optional<std::string> {
+    try {
+      cache_.adoption().adopt(alive);
+      return std::nullopt;
+    } catch (const std::runtime_error& error) {
+      return error.what();
+    }
+  });
+  if (refusal) throw std::runtime_error(*refusal);
 }
 
 void RingServer::narrow_adoption(Owners alive) {
