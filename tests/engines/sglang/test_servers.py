@@ -104,18 +104,23 @@ def test_the_next_turn_on_another_server_reuses_the_reply(host):
 
 
 def test_the_daemon_learns_a_requests_task_and_its_generated_pages(host, tmp_path, cleanups):
-    daemon, first, _ = host
+    daemon, first, second = host
+    for seed, server in enumerate((first, second), 80):  # Their earlier stores end before these.
+        stored(daemon, server, prompt(20, seed))
     command = [*UCMCTL, "trace", tmp_path / "trace.jsonl", "--socket", daemon.socket]
     recorder = cleanups.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))
     cleanups.callback(recorder.kill)
     assert b"Recording" in recorder.stderr.readline()
-    stored(daemon, first, prompt(46, 8), new_tokens=4, session_id="ucmd_task=agent;user-7")
+    before = daemon.stats()["traffic"]["stored_blocks"]
+    first.generate(prompt(46, 8), new_tokens=4, session_id="ucmd_task=agent;user-7")
+    # Three pages of two groups. Waiting by lookups would put requests of our own in the trace.
+    eventually(lambda: daemon.stats()["traffic"]["stored_blocks"] >= before + 3 * 2)
     recorder.send_signal(signal.SIGINT)
     assert recorder.wait(30) == 0
-    requests = [json.loads(line) for line in (tmp_path / "trace.jsonl").read_text().splitlines()]
-    labelled = [each for each in requests if "task" in each]  # The rest are this test's lookups.
-    assert {each["task"] for each in labelled} == {"agent"}
-    assert sum(each["decoded_blocks"] for each in labelled) == 1
+    lines = list(map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines()))
+    assert {line["task"] for line in lines} == {"agent"}
+    # SGLang does not say which prompt a reply follows, so the reply is a line of its own.
+    assert [(len(line["hash_ids"]), line["decoded_blocks"]) for line in lines] == [(2, 0), (1, 1)]
 
 
 def test_on_default_settings_a_shared_prefix_hits_under_a_different_suffix(host):
