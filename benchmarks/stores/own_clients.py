@@ -11,8 +11,8 @@ import numpy as np
 
 from ucmd.ctl.bench.workload import Workload
 
-_CALL_BLOCKS = 4
-_THREADS = 1, 4
+_CALL_BLOCKS = 4  # As many bytes as the daemon moves in a call.
+THREADS = 1, 4
 
 Blocks = dict[str, "np.ndarray[tuple[int], np.dtype[np.uint8]]"]
 Calls = tuple[Callable[[Blocks], object], Callable[[Blocks], object]]
@@ -109,11 +109,8 @@ class OwnClient:
         self._url = url
         self._calls = _CLIENTS[urlsplit(url).scheme](url, self._memory)
 
-    def speeds(self) -> list[float]:
-        """Writing and reading in GB/s, each with the number of threads that suits it best."""
-        return list(np.max([self._pass(threads) for threads in _THREADS], axis=0))
-
-    def _pass(self, threads: int) -> list[float]:
+    def speeds(self, threads: int) -> list[float]:
+        """Writing and reading, in GB/s."""
         named = [(os.urandom(16).hex(), block) for block in self._blocks]
         batches = [dict(named[at : at + _CALL_BLOCKS]) for at in range(0, len(named), _CALL_BLOCKS)]
         speeds = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.report import print_table, verdict, wants_quick_run
 from benchmarks.ssd.host import flush, wait_for
-from benchmarks.stores.own_clients import OwnClient, forget_files
+from benchmarks.stores.own_clients import THREADS, OwnClient, forget_files
 from support import stores
 from ucmd import Client
 from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
@@ -68,11 +68,14 @@ def rows_of(kind: type, workload: Workload, passes: int) -> Iterator[tuple[str, 
         writer, reader, own = engine(), engine(), worker(OwnClient, store.url)
         speeds = []
         for number in range(passes + _WARM_UP_PASSES):
+            forget_files(store.url)
             write = writer.call("store", number)
             forget_files(store.url)
-            speeds.append([(write, reader.call("load", number)), own.call("speeds")])
-    medians = np.median(speeds[_WARM_UP_PASSES:], axis=0)
-    for work, ours, theirs in zip(("write", "read"), *medians, strict=True):
+            read = reader.call("load", number)
+            speeds.append([(write, read), *(own.call("speeds", threads) for threads in THREADS)])
+    through_ucmd, *by_threads = np.median(speeds[_WARM_UP_PASSES:], axis=0)
+    best = np.max(by_threads, axis=0)
+    for work, ours, theirs in zip(("write", "read"), through_ucmd, best, strict=True):
         figures = f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"
         yield f"{kind.__name__}, {work}", *figures, verdict(ours / theirs >= _TARGET)
 
