@@ -29,7 +29,7 @@ def main() -> None:
             return result
 
         for run in (plain, offloaded):
-            run(ids[:16])
+            run(ids[:512])  # Long enough for the BLAS to allocate the scratch that it keeps.
         peak = peak_growth(offloaded)
         runs = list(zip(*((plain(), offloaded()) for _ in range(repeats)), strict=True))
 
