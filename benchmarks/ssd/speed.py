@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.flushing_engine import FlushingEngine
 from benchmarks.prompts import fresh_keys
 from benchmarks.report import print_table, verdict, wants_quick_run
 from benchmarks.ssd.host import daemon_with, flush, wait_for
@@ -45,34 +46,7 @@ def fio_speed(file: Path, workload: Workload, direction: str) -> float:
     return max(speeds)
 
 
-class Engine:
-    def __init__(self, socket: Path, workload: Workload) -> None:
-        self._socket, self._workload = socket, workload
-        self._pool = workload.host_pool()
-        self._pool[:] = 0
-        self._client = Client(socket, required=True)
-        self._kv = self._client.register("bench", list(self._pool))
-
-    def store(self, number: int) -> float:
-        """Until the blocks and their index would survive a loss of power."""
-        keys, ids = self._workload.keys(number), self._workload.store_ids(number)
-        self._workload.fill(self._pool, number, ids)
-        self._settle()
-        return self._speed(
-            seconds_for(
-                lambda: (self._kv.store(keys, ids).wait(), flush(self._socket))[0], len(ids)
-            )
-        )
-
-    def load(self, number: int) -> float:
-        keys, ids = self._workload.keys(number), self._workload.load_ids(number)
-        self._settle()
-        seconds = seconds_for(
-            lambda: self._kv.load(keys[: self._kv.lookup(keys)], ids).wait(), len(ids)
-        )
-        self._workload.check(self._pool, number, ids)
-        return self._speed(seconds)
-
+class Engine(FlushingEngine):
     def saturate(self, direction: str, seconds: float) -> None:
         """It reads one prefix that DRAM cannot hold, or writes new ones."""
         keys, ids = fresh_keys(self._workload.blocks), self._workload.store_ids(0)
@@ -87,9 +61,6 @@ class Engine:
     def _settle(self) -> None:
         time.sleep(_SETTLE_SECONDS)
         wait_for(lambda: self._client.connected)
-
-    def _speed(self, seconds: float) -> float:
-        return self._workload.total_bytes / 1e9 / seconds
 
 
 def copy_rows(workload: Workload, passes: int) -> Iterator[Row]:

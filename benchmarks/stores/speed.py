@@ -2,51 +2,21 @@
 
 import contextlib
 import tempfile
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.flushing_engine import FlushingEngine
 from benchmarks.report import print_table, verdict, wants_quick_run
-from benchmarks.ssd.host import flush, wait_for
+from benchmarks.ssd.host import wait_for
 from benchmarks.stores.own_clients import THREADS, OwnClient, forget_files
 from support import stores
-from ucmd import Client
-from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
+from ucmd.ctl.bench.workload import Worker, Workload
 from ucmd.ctl.private_daemon import private_daemon
 from ucmd.ipc import control
 
 _TARGET = 0.8
 _WARM_UP_PASSES = 1
-
-
-class Engine:
-    """Both methods return GB/s, between its tensors and the store."""
-
-    def __init__(self, socket: Path, workload: Workload) -> None:
-        self._socket, self._workload = socket, workload
-        self._pool = workload.host_pool()
-        self._pool[:] = 0
-        self._client = Client(socket, required=True)
-        self._kv = self._client.register("bench", list(self._pool))
-
-    def store(self, number: int) -> float:
-        keys, ids = self._workload.keys(number), self._workload.store_ids(number)
-        self._workload.fill(self._pool, number, ids)
-        seconds = seconds_for(
-            lambda: (self._kv.store(keys, ids).wait(), flush(self._socket))[0], len(ids)
-        )
-        return self._workload.total_bytes / 1e9 / seconds
-
-    def load(self, number: int) -> float:
-        keys, ids = self._workload.keys(number), self._workload.load_ids(number)
-        start = time.perf_counter()
-        self._kv.fetch(keys)
-        seconds_for(lambda: self._kv.load(keys[: self._kv.lookup(keys)], ids).wait(), len(ids))
-        seconds = time.perf_counter() - start
-        self._workload.check(self._pool, number, ids)
-        return self._workload.total_bytes / 1e9 / seconds
 
 
 def rows_of(kind: type, workload: Workload, passes: int) -> Iterator[tuple[str, ...]]:
@@ -63,7 +33,7 @@ def rows_of(kind: type, workload: Workload, passes: int) -> Iterator[tuple[str, 
             flags = f"--dram={2 * workload.total_bytes}", f"--store={store.url}", "--store-wait=60"
             socket = stack.enter_context(private_daemon(*flags))
             wait_for(lambda: control.ask(socket, "stats")["stores"][0]["state"] == "serving")
-            return worker(Engine, socket)
+            return worker(FlushingEngine, socket)
 
         writer, reader, own = engine(), engine(), worker(OwnClient, store.url)
         speeds = []
