@@ -76,12 +76,14 @@ def follow(
 ) -> None:
     """Makes `generate` write `reply`, and shows `see` each step's own log-probabilities."""
 
-    def force(sequence: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        step = sequence.shape[1] - len(ids)
-        see(step, scores[0].log_softmax(0))
-        return torch.full_like(scores, -torch.inf).index_fill_(1, reply[step], 0)
+    # At each step `generate` inspects `__call__`. For a function, that leaves 100 kB of garbage.
+    class Force:
+        def __call__(self, sequence: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            step = sequence.shape[1] - len(ids)
+            see(step, scores[0].log_softmax(0))
+            return torch.full_like(scores, -torch.inf).index_fill_(1, reply[step], 0)
 
-    generate(model, ids, len(reply), logits_processor=[force], eos_token_id=None, **options)
+    generate(model, ids, len(reply), logits_processor=[Force()], eos_token_id=None, **options)
 
 
 def plain_predictions(model: Any, ids: torch.Tensor, reply: torch.Tensor) -> torch.Tensor:
