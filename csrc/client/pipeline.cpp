@@ -9,7 +9,8 @@ using namespace std::chrono_literals;
 
 constexpr size_t kReadAheadBytes = 128 << 20;
 // In timeouts: how long a load waits for one block of a lower tier, and a store for room in all.
-constexpr int kLoadPatience = 3;
+// By default a load outwaits the 3 s after which the daemon names a drive as stalled.
+constexpr int kLoadPatience = 4;
 constexpr int kStorePatience = 5;
 
 // A load fills its home pool from the tensors, which is right only if each key has its own block.
