@@ -39,7 +39,7 @@ def test_a_part_imports_only_those_below_it(part):
 
 
 @pytest.mark.parametrize("command", ["ucmd.daemon.main", "ucmd.ctl.main"])
-def test_the_commands_start_without_torch_or_an_engine(command):
-    heavy = {"torch", "transformers", "vllm", "sglang"}
+def test_the_commands_start_without_numpy_torch_or_an_engine(command):
+    heavy = {"numpy", "torch", "transformers", "vllm", "sglang"}
     script = f"import sys, {command}; print(sorted({heavy} & sys.modules.keys()))"
     assert run([sys.executable, "-c", script]).stdout == "[]\n"
