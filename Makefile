@@ -16,7 +16,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
   groups_and_shards against_a_model bad_clients fuzz daemon_faults host_copier))
 
-.PHONY: install demo test chaos fuzz soak test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
+.PHONY: install demo test chaos fuzz soak test-packaging test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
 install: $(VENV)/.installed
 
@@ -40,6 +40,9 @@ chaos: install
 
 fuzz soak: install
 	PYTHONPATH=tests $(BIN)/python -m support.$@ $(ARGS)
+
+test-packaging: install
+	$(BIN)/pytest tests/wheels
 
 test-monitoring: install
 	tests/monitoring/setup

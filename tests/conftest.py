@@ -14,10 +14,6 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ.pop("UCM_SOCKET", None)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "install: builds the package and installs it afresh")
-
-
 @pytest.fixture
 def cleanups():
     with contextlib.ExitStack() as stack:
@@ -65,9 +61,14 @@ def start_engine(cleanups):
 
 
 @pytest.fixture
-def start_child(cleanups):
+def start_method():
+    return "spawn"
+
+
+@pytest.fixture
+def start_child(cleanups, start_method):
     def start(function, *arguments):
-        child = Child(function, *arguments)
+        child = Child(function, *arguments, start_method=start_method)
         cleanups.callback(child.kill)
         return child
 

@@ -1,5 +1,6 @@
 """These tests run against a double of the driver, or with UCMD_TEST_GPU=real, against a GPU."""
 
+import multiprocessing
 import os
 import subprocess
 from pathlib import Path
@@ -34,6 +35,13 @@ def violations(request, monkeypatch, tmp_path):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     yield record
     assert record.read_text() == ""
+
+
+@pytest.fixture
+def start_method():
+    """Importing torch in every child would be most of these tests' time."""
+    multiprocessing.set_forkserver_preload(["torch"])
+    return "spawn" if REAL else "forkserver"
 
 
 @pytest.fixture

@@ -8,7 +8,9 @@ import traceback
 from support.daemon import stop_process
 
 
-def _main(function, pipe, arguments):
+def _main(function, pipe, arguments, environment):
+    os.environ.clear()  # A fork server's child begins with the server's.
+    os.environ.update(environment)
     try:
         pipe.send(("value", function(pipe, *arguments)))
     except BaseException:
@@ -22,10 +24,12 @@ def tell(pipe, value=None):
 
 
 class Child:
-    def __init__(self, function, *arguments):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, function, *arguments, start_method="spawn"):
+        context = multiprocessing.get_context(start_method)
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_main, args=(function, theirs, arguments))
+        self.process = context.Process(
+            target=_main, args=(function, theirs, arguments, dict(os.environ))
+        )
         self.process.start()
         self.pid = self.process.pid
         theirs.close()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 
 ENGINE = """
 import sys
