@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from sglang.srt.runtime_context import get_context
 
 from engines.sglang.models import prompt, save_model
+from engines.sglang.tree import Tree
 from support.daemon import eventually
 from ucmd.engine_shims import fingerprint
 from ucmd.engine_shims.sglang import contract, identity
@@ -26,6 +27,20 @@ def test_the_weights_name_a_model_and_its_path_does_not(start_tree, model, tmp_p
     copy = str(shutil.copytree(model, tmp_path / "copy"))
     assert start_tree(model=copy).hit(prompt(100)) == 96
     assert start_tree(model=save_model(copy, seed=1)).hit(prompt(100)) == 0
+
+
+def hit_with_a_salt(pipe, socket, model):
+    return hash("text"), Tree(socket, model, "full").hit(prompt(100), cache_salt="tenant")
+
+
+def test_engines_share_whatever_their_hash_seed(
+    start_tree, start_child, daemon, model, monkeypatch
+):
+    start_tree().compute(prompt(100), cache_salt="tenant")
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    their_hash, hit = start_child(hit_with_a_salt, daemon.socket, model).receive()
+    assert their_hash != hash("text")
+    assert hit == 96
 
 
 def test_another_setting_that_changes_the_bytes_misses(start_tree, tmp_path):
