@@ -141,13 +141,12 @@ class Station:
             self._rings.await_offers(self._number, _CHECK_SECONDS)
 
     def _change(self, state: str, error: str | None = None, line: str = "") -> None:
-        """A state that goes on is logged once."""
-        self._error = error and " ".join(self._url.redact(error).split()).rstrip(".")
-        earlier, self._state = self._state, state
+        """A state that goes on is logged once, and before `stats` can show it."""
+        error = error and " ".join(self._url.redact(error).split()).rstrip(".")
+        if state != self._state and not self._closed.is_set():
+            if error:
+                log.warning(line, printable(self.name), printable(error))
+            else:
+                log.info("sharing through %s", printable(self.name))
+        self._error, self._state = error, state
         self._tried.set()
-        if state == earlier or self._closed.is_set():
-            return
-        if self._error:
-            log.warning(line, printable(self.name), printable(self._error))
-        else:
-            log.info("sharing through %s", printable(self.name))

@@ -147,32 +147,31 @@ class Volume:
     def _start_writing(self) -> None:
         with self._changing:
             if self.state != "failed":
-                self.state = "serving"
                 self._rings.allow_writes(self._number, self._budget.left())
+                self.state = "serving"
 
     def _stop_writing(self, error: OSError) -> None:
         with self._changing:
             if self.state == "failed":
                 return
-            self._rings.allow_writes(self._number, 0)
             self._retry_at = time.monotonic() + _RETRY_WRITES_SECONDS
-            self.state = "read-only"
-            self._report("cannot write to %s: %s; still reading it", error)
+            self._enter("read-only", error, "cannot write to %s: %s; still reading it")
+            self._rings.allow_writes(self._number, 0)  # Any sooner, it would show as over budget.
 
     def _fail(self, error: OSError) -> None:
         with self._changing:
             if self.state == "failed":
                 return
-            self.state = "failed"
-            self._report("not using %s: %s", error)
+            self._enter("failed", error, "not using %s: %s")
         self._rings.fail_volume(self._number)
 
-    def _report(self, line: str, error: OSError) -> None:
-        """A failure that repeats is logged once."""
+    def _enter(self, state: str, error: OSError, line: str) -> None:
+        """A failure that repeats is logged once, and before `stats` can show it."""
         earlier, self.error = self.error, _reason(error)
-        if self.error != earlier or self.state == "failed":
+        if self.error != earlier or state == "failed":
             level = logging.DEBUG if self.in_use_elsewhere else logging.WARNING
             log.log(level, line, printable(self.spec.location), printable(self.error))
+        self.state = state
 
 
 def _reason(error: OSError) -> str:
