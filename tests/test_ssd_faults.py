@@ -180,7 +180,7 @@ def test_when_one_drive_fails_the_other_serves_on(
     for seed in range(20):
         engine.load(prompt(seed, 10))
         engine.store(prompt(seed, 12))
-    eventually(lambda: daemon.ssd()["drives"][0]["state"] == state)
+    assert daemon.ssd()["drives"][0]["state"] == state
     assert engine.store(prompt(99, 100)) == engine.load(prompt(99, 100)) == 100
     assert len(_lines_about(daemon, f"{drive}: Input/output error")) == 1
 
