@@ -1,18 +1,22 @@
 """The eviction policies, on generated traces."""
 
 import collections
+import ctypes
 import itertools
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import traffic
+from support.child import Child
 from support.engine import prompt
 from support.traffic import BLOCK_BYTES, Traffic, one_after_another, unique_blocks, unlabelled
 from ucmd import _native
 
 POLICIES = _native.policy_names()
+PR_SET_THP_DISABLE = 41
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
 
@@ -235,6 +239,21 @@ def test_the_history_stays_under_its_cap(policy):
     replay = start(one_after_another([Traffic().mixed(20)] * 10), policy, 2000, history=64 << 10)
     sizes = [replay.history_bytes for _ in iter(lambda: replay.advance(50), 0)]
     assert 32 << 10 < max(sizes) <= 64 << 10
+
+
+def _memory_of_one_block_requests(pipe, history):
+    assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0  # Huge pages round up.
+    replay = start(asks(*([block] for block in range(250_000))), "adaptive", 32768, history)
+    before = psutil.Process().memory_info().rss
+    replay.advance(250_000)
+    return psutil.Process().memory_info().rss - before
+
+
+def test_the_history_takes_the_memory_that_it_counts():
+    cap = 16 << 20
+    children = [Child(_memory_of_one_block_requests, history) for history in (0, cap)]
+    without, full = (child.receive() for child in children)
+    assert 0.8 * cap < full - without < 1.15 * cap
 
 
 def test_the_history_is_1_percent_of_the_arena_unless_it_is_set(start_daemon):

@@ -80,7 +80,7 @@ class Runs {
   static constexpr size_t kMaxSiblings = 16;
 
  private:
-  static constexpr size_t kBytesPerRun = sizeof(Run) + 20;  // With its links and its heap place.
+  static constexpr size_t kBytesPerRun = sizeof(BlockRun) + 20;  // With links and a heap place.
 
   void train(const BlockRun& run, float elapsed_share);
   void leave_bin(RunId id);
