@@ -20,6 +20,7 @@ list(REMOVE_ITEM core_sources ${binding_sources})
 add_library(ucmd_core STATIC ${core_sources})
 target_include_directories(ucmd_core PUBLIC csrc)
 target_compile_options(ucmd_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(ucmd_core PRIVATE -fno-math-errno)  # So that a square root is no call.
 target_link_libraries(ucmd_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The CUDA kernel ships as text inside the module, and is compiled for the GPU that it meets.

@@ -14,7 +14,7 @@ namespace {
 constexpr int kRowBits = 13;
 constexpr size_t kRowWeights = 16;
 constexpr size_t kWeights = (kRowWeights << kRowBits) + kAgeBins;
-constexpr size_t kBinsPerKnot = 4;
+constexpr size_t kBinsPerKnot = 4;  // So they make one Quad.
 constexpr size_t kLevel = kRowWeights - 1;
 constexpr float kBinsPerPacedKnot = 2;
 
@@ -29,7 +29,6 @@ constexpr float kMaxSquaredGradients = 1000;
 constexpr size_t kHorizonBins = 16;
 
 float width(size_t bin) { return kBinStarts[bin + 1] - kBinStarts[bin]; }
-float sigmoid(float logit) { return 1 / (1 + std::exp(-std::clamp(logit, -30.0f, 30.0f))); }
 
 // Untrained, the chance for each request falls with age, so the policy starts out as LRU.
 const auto kPriorLogits = [] {
@@ -40,25 +39,14 @@ const auto kPriorLogits = [] {
   return logits;
 }();
 
-// A place on a curve: this far from a knot to the next.
-struct Point {
-  size_t knot;
-  float along;
+// How far along its curve each bin from a knot to the next lies.
+constexpr Quad kSteps{0, 0.25, 0.5, 0.75};
 
-  float on(const float* curve) const {
-    return curve[knot] + along * (curve[knot + 1] - curve[knot]);
-  }
-};
-
-Point point_of(size_t bin) {
-  return {bin / kBinsPerKnot, static_cast<float>(bin % kBinsPerKnot) / kBinsPerKnot};
-}
-
-Point paced_point_of(size_t bin, uint8_t gap) {
-  const float distance = (bin + 0.5f - (gap - 0.5f) / 4) / kBinsPerPacedKnot;
-  const float place = std::clamp(distance + kRowWeights / 2, 0.0f, kRowWeights - 1.01f);
-  const auto knot = static_cast<uint32_t>(place);
-  return {knot, place - knot};
+// The places of the same bins on a paced curve, in its own knots.
+Quad paced_places(int knot, uint8_t gap) {
+  const Quad bins = (static_cast<float>(knot) + kSteps) * float{kBinsPerKnot};
+  const Quad distances = (bins + 0.5f - (gap - 0.5f) / 4) / kBinsPerPacedKnot;
+  return clamped(distances + float{kRowWeights / 2}, 0, kRowWeights - 1.01f);
 }
 
 }  // namespace
@@ -115,61 +103,73 @@ ReuseModel::Features ReuseModel::features_of(const Traits& traits) {
   return features;
 }
 
-// `curve` is the sum of the features' rows of level and curve.
-float ReuseModel::chance(const Features& features, const float* curve, size_t bin) const {
-  float logit = kPriorLogits[bin] + curve[kLevel] + point_of(bin).on(curve);
-  for (const uint32_t row : features.fine) logit += weights_[row + bin];
-  for (size_t i = 0; i < features.paced_count; ++i) {
-    logit += paced_point_of(bin, features.gaps[i]).on(&weights_[features.paced[i]]);
+auto ReuseModel::sum_of_curves(const Features& features) const {
+  std::array<Quad, kRowWeights / 4> sum{};
+  for (size_t i = 0; i < features.curve_count; ++i) {
+    for (size_t part = 0; part < sum.size(); ++part) {
+      sum[part] += quad_at(&weights_[features.curves[i] + 4 * part]);
+    }
   }
-  return sigmoid(logit);
+  return std::bit_cast<std::array<float, kRowWeights>>(sum);
 }
 
-auto ReuseModel::sum_of_curves(const Features& features) const {
-  std::array<float, kRowWeights> sum{};
-  for (size_t i = 0; i < features.curve_count; ++i) {
-    const float* row = &weights_[features.curves[i]];
-    for (size_t column = 0; column < kRowWeights; ++column) sum[column] += row[column];
+// For the bins from a knot to the next. `curve` is the sum of the rows of level and curve.
+inline Quad ReuseModel::chances(const Features& features, const float* curve, size_t knot) const {
+  const size_t bin = knot * kBinsPerKnot;
+  Quad logits = quad_at(&kPriorLogits[bin]) + curve[kLevel] + curve[knot] +
+                kSteps * (curve[knot + 1] - curve[knot]);
+  for (const uint32_t row : features.fine) logits += quad_at(&weights_[row + bin]);
+  for (size_t i = 0; i < features.paced_count; ++i) {
+    const float* row = &weights_[features.paced[i]];
+    const Quad places = paced_places(knot, features.gaps[i]);
+    const Quad before = quad_at(row, whole_parts(places));
+    logits += before + fractions(places) * (quad_at(row + 1, whole_parts(places)) - before);
   }
-  return sum;
+  return sigmoids(logits);
 }
 
 void ReuseModel::train(const Traits& traits, size_t bin, float reused_share, float weight) {
   const Features features = features_of(traits);
-  const float error =
-      weight * (chance(features, sum_of_curves(features).data(), bin) - reused_share);
+  const size_t knot = bin / kBinsPerKnot, lane = bin % kBinsPerKnot;
+  const float chance = chances(features, sum_of_curves(features).data(), knot)[lane];
+  const float error = weight * (chance - reused_share);
   auto step = [&](size_t at, float gradient, float rate) {
     float& squares = squared_gradients_[at];
     squares = std::min(squares + gradient * gradient, kMaxSquaredGradients);
     weights_[at] -= rate * gradient / std::sqrt(1 + squares);
   };
-  auto bend = [&](size_t row, Point point, float rate) {
-    step(row + point.knot, error * (1 - point.along), rate);
-    if (point.along > 0) step(row + point.knot + 1, error * point.along, rate);
+  auto bend = [&](size_t at, float along, float rate) {
+    step(at, error * (1 - along), rate);
+    if (along > 0) step(at + 1, error * along, rate);
   };
   for (size_t i = 0; i < features.curve_count; ++i) {
     step(features.curves[i] + kLevel, error, kLevelRate);
-    bend(features.curves[i], point_of(bin), kCurveRate);
+    bend(features.curves[i] + knot, kSteps[lane], kCurveRate);
   }
   for (const uint32_t row : features.fine) step(row + bin, error, kFineRate);
   for (size_t i = 0; i < features.paced_count; ++i) {
-    bend(features.paced[i], paced_point_of(bin, features.gaps[i]), kPacedRates[i]);
+    const Quad places = paced_places(knot, features.gaps[i]);
+    bend(features.paced[i] + whole_parts(places)[lane], fractions(places)[lane], kPacedRates[i]);
   }
 }
 
 float ReuseModel::hit_rate(const Traits& traits, size_t first_bin) const {
   const Features features = features_of(traits);
   const auto curve = sum_of_curves(features);
+  const size_t end = std::min(first_bin + kHorizonBins, kAgeBins);
+  std::array<Quad, kAgeBins / kBinsPerKnot> forecast;
+  for (size_t knot = first_bin / kBinsPerKnot; knot * kBinsPerKnot < end; ++knot) {
+    forecast[knot] = chances(features, curve.data(), knot);
+  }
   float waiting = 1, hits = 0, stay = 0, best = 0;
-  for (size_t bin = first_bin; bin < std::min(first_bin + kHorizonBins, kAgeBins); ++bin) {
+  for (size_t bin = first_bin; bin < end; ++bin) {
     // The result stands for the whole of the first bin, of which half is left on average.
     const float left = bin == first_bin ? 0.5f : 1.0f;
-    const float reused = left * chance(features, curve.data(), bin);
+    const float reused = left * forecast[bin / kBinsPerKnot][bin % kBinsPerKnot];
     hits += waiting * reused;
     stay += waiting * (1 - reused / 2) * left * width(bin);
     waiting *= 1 - reused;
     best = std::max(best, hits / stay);
-    if (hits + waiting <= best * stay) break;  // No longer stay can do better.
   }
   return best;
 }

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "policy/quad.h"
+
 namespace ucmd {
 
 // Ages are counted in requests, and fall into bins that widen by a factor of about 1.4.
@@ -59,7 +61,7 @@ class ReuseModel {
 
   static Features features_of(const Traits& traits);
   auto sum_of_curves(const Features& features) const;
-  float chance(const Features& features, const float* curve, size_t bin) const;
+  Quad chances(const Features& features, const float* curve, size_t knot) const;
 
   std::vector<float> weights_;
   std::vector<float> squared_gradients_;
