@@ -1,7 +1,10 @@
 """Measures ucmd, Redis and Mooncake Store in one run, and compares them with the speed targets."""
 
+import contextlib
 import itertools
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +16,12 @@ from ucmd.ctl.bench.workload import Workload
 from ucmd.ctl.private_daemon import private_daemon
 from ucmd.ipc.text import format_size
 
-_LOOKUP_TARGETS = ((False, "back to back", 10), (True, "one per ms", 3))
+_LOOKUP_CASES = (  # Whether it is paced, whether the cores are busy, and the target.
+    ("back to back", False, False, 10),
+    ("one per ms", True, False, 3),
+    ("one per ms, every core busy", True, True, 3),
+)
+_BUSY_LOOP = "import time\nwhile time.process_time() < 120: sum(range(100_000))"
 _COPY_TARGETS = {2 << 20: 1.5, 64 << 10: 4}
 _FIRST_PASS_TARGET = 0.7
 
@@ -24,11 +32,22 @@ def row(work: str, ours: str, theirs: str, ratio: float, target: float) -> Row:
     return work, ours, theirs, f"{ratio:.2f}", f"{target:g}", verdict(ratio >= target)
 
 
+@contextlib.contextmanager
+def busy_cores() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            loop = stack.enter_context(subprocess.Popen([sys.executable, "-c", _BUSY_LOOP]))
+            stack.callback(loop.kill)
+        yield
+
+
 def lookup_rows(socket: Path) -> Iterator[Row]:
     with redis_peer.redis_client() as client:
-        for (paced, pace, target), count in itertools.product(_LOOKUP_TARGETS, host.LOOKUP_KEYS):
-            ours = host.lookup_microseconds(socket, count, paced)
-            theirs = redis_peer.lookup_microseconds(client, count, paced)
+        for case, count in itertools.product(_LOOKUP_CASES, host.LOOKUP_KEYS):
+            pace, paced, busy, target = case
+            with busy_cores() if busy else contextlib.nullcontext():
+                ours = host.lookup_microseconds(socket, count, paced)
+                theirs = redis_peer.lookup_microseconds(client, count, paced)
             work = f"Lookup of {count:,} keys, {pace}"
             yield row(work, f"{ours:,.1f} µs", f"Redis {theirs:,.1f} µs", theirs / ours, target)
 

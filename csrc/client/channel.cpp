@@ -2,6 +2,8 @@
 
 #include <sys/eventfd.h>
 
+#include "common/spin.h"
+
 namespace ucmd {
 namespace {
 
@@ -75,13 +77,11 @@ bool Channel::push(const Request& request, std::span<const std::byte> body, size
 
 void Channel::await_reply(const BeforeSleep& before_sleep) {
   const Time start = Clock::now();
+  Spin spin(kSpinForReply);
   for (Time now = start; replies_.empty(); now = Clock::now()) {
     if (hung_up()) throw Unanswered{Fault::kDetached, true};
     if (now - start >= timeout_) throw Unanswered{Fault::kTimeout, true};
-    if (now - start < kSpinForReply) {
-      spin_step();
-      continue;
-    }
+    if (spin.step()) continue;
     if (before_sleep) before_sleep();
     replies_.announce_sleep(true);
     // A hang-up does not change the word, so a sleep that misses it is kept short.

@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "common/waiting.h"
+#include "common/spin.h"
 
 namespace ucmd {
 namespace {
@@ -47,9 +47,9 @@ void CpuCopier::start(size_t, const Batch& batch) {
     invitations_ = 0;
   }
   // A helper has at most one turn left, unless it has lost its core.
-  const Time spin_until = Clock::now() + 100us;
+  Spin spin(100us);
   while (const uint32_t helping = helping_.load()) {
-    Clock::now() < spin_until ? spin_step() : futex_wait(helping_, helping, 1s);
+    if (!spin.step()) futex_wait(helping_, helping, 1s);
   }
 }
 

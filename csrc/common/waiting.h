@@ -1,7 +1,6 @@
 #pragma once
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -33,8 +32,5 @@ inline void futex_wait(const std::atomic<uint32_t>& word, uint32_t expected, Dur
 inline void futex_wake(const std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
-
-// One step of a busy wait. It yields, since the thread that we wait for may be on this very core.
-inline void spin_step() { sched_yield(); }
 
 }  // namespace ucmd

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "client/copier.h"
-#include "common/waiting.h"
+#include "common/spin.h"
 
 namespace ucmd::cuda {
 namespace {
@@ -65,11 +65,11 @@ ContextScope::~ContextScope() {
 // The driver's own wait would either spin on a core that the engine needs, or be deaf to a cancel.
 bool await_briefly(Handle event) {
   const Time start = Clock::now();
+  Spin spin(50us);
   for (Result result; (result = driver().query_event(event)) != 0;) {
     if (result != kNotReady) check(result, "cuEventQuery");
-    const Duration waited = Clock::now() - start;
-    if (waited > 1ms) return false;
-    waited < 50us ? spin_step() : std::this_thread::sleep_for(10us);
+    if (Clock::now() - start > 1ms) return false;
+    if (!spin.step()) std::this_thread::sleep_for(10us);
   }
   return true;
 }

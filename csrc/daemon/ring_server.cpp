@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "common/spin.h"
+
 namespace ucmd {
 namespace {
 
@@ -194,7 +196,7 @@ std::vector<std::pair<AttachmentId, std::string>> RingServer::take_faults() {
 }
 
 void RingServer::loop() {
-  Time last_request;
+  Spin spin(0s);
   while (!stopping_) {
     const Time now = Clock::now();
     Time next_expiry = cache_.expire(now);
@@ -203,12 +205,8 @@ void RingServer::loop() {
     if (has_commands_) {
       run_commands();
     } else if (served) {
-      last_request = Clock::now();
-    } else if (next_expiry <= now) {
-      continue;
-    } else if (now - last_request < kSpin) {
-      spin_step();
-    } else {
+      spin = Spin(kSpin);
+    } else if (next_expiry > now && !spin.step()) {
       sleep_until(next_expiry);
     }
   }
