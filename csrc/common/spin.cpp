@@ -8,24 +8,25 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLongYield = 500us;  // Under the shortest default time slice.
-constexpr uint32_t kWaitsWithoutYield = 1024;
+constexpr uint32_t kWaitsWithoutSpin = 1024;
 
-thread_local uint32_t waits_without_yield = 0;
+thread_local uint32_t waits_without_spin = 0;
 
 }  // namespace
 
-Spin::Spin(Duration longest)
-    : yields_(waits_without_yield == 0), end_(Clock::now() + (yields_ ? longest : longest / 4)) {
-  if (!yields_) --waits_without_yield;
+Spin::Spin(Duration longest) {
+  if (waits_without_spin > 0) {
+    --waits_without_spin;
+  } else {
+    end_ = Clock::now() + longest;
+  }
 }
 
 bool Spin::step() {
   const Time now = Clock::now();
   if (now >= end_) return false;
-  if (yields_) {
-    sched_yield();
-    if (Clock::now() - now > kLongYield) waits_without_yield = kWaitsWithoutYield;
-  }
+  sched_yield();
+  if (Clock::now() - now > kLongYield) waits_without_spin = kWaitsWithoutSpin;
   return true;
 }
 

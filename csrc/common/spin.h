@@ -8,7 +8,7 @@ namespace ucmd {
 //
 // It yields, since the thread that it waits for may be on this very core. But a busy third thread
 // would then keep the core for milliseconds, while a sleeper gets it back when it is woken. So
-// after such a yield, this thread's next waits are shorter and keep the core.
+// after such a yield, this thread's next waits sleep at once.
 class Spin {
  public:
   explicit Spin(Duration longest);
@@ -17,7 +17,6 @@ class Spin {
   bool step();
 
  private:
-  bool yields_;
   Time end_;
 };
 
