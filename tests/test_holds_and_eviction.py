@@ -7,6 +7,7 @@ import pytest
 from support.daemon import eventually
 from support.engine import Engine, prompt
 from ucmd import _native
+from ucmd.ipc import control
 
 
 @pytest.fixture(params=_native.policy_names())
@@ -97,3 +98,18 @@ def test_a_hold_that_nobody_uses_expires_into_a_clean_miss(start_daemon, start_e
     eventually(lambda: daemon.dram()["holds"] == 0)
     assert flooder.store(prompt(2, 64)) == 64
     assert engine.load(keys) == 0
+
+
+def test_stats_count_every_release_that_came_before_them(start_daemon, start_engine):
+    daemon = start_daemon("--hold-seconds", 60, dram="4M")
+    engine, keys = start_engine(daemon.socket), prompt(1, 60)
+    assert engine.store(keys) == 60
+    for _ in range(20):
+        holds = [engine.kv.match(keys).hold for _ in range(400)]  # A ring takes 496 releases.
+        assert daemon.dram()["holds"] == 400
+        with control.connect([daemon.socket], 10) as connection:
+            with daemon.stopped():  # A release has no answer, so these wait in the ring.
+                for hold in holds:
+                    engine.kv.release(hold)
+                control.send(connection, {"op": "stats", "protocol": control.PROTOCOL_VERSION})
+            assert control.receive(connection)["dram"]["holds"] == 0

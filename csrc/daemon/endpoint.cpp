@@ -1,5 +1,7 @@
 #include "daemon/endpoint.h"
 
+#include <algorithm>
+
 namespace ucmd {
 
 Endpoint::Endpoint(Cache& cache, Attachment& client, int rings_descriptor, int doorbell_descriptor)
@@ -22,6 +24,12 @@ void Endpoint::serve_one(Time now) {
     fault_ = error.what();
     hang_up();
   }
+}
+
+void Endpoint::serve_backlog(Time now) {
+  const uint32_t start = requests_.position();
+  const uint32_t backlog = std::min(requests_.waiting(), Ring::kBytes);
+  while (has_request() && requests_.position() - start < backlog) serve_one(now);
 }
 
 void Endpoint::announce_progress() {

@@ -19,6 +19,8 @@ class Endpoint {
   const std::string& fault() const { return fault_; }
 
   void serve_one(Time now);
+  // Serves the requests that wait now, and none that come meanwhile.
+  void serve_backlog(Time now);
   void announce_sleep(bool asleep) { requests_.announce_sleep(asleep); }
   // Wakes a client that was told to wait for a lower tier.
   void announce_progress();

@@ -170,6 +170,12 @@ void RingServer::ping() {
 
 ServerStats RingServer::stats() {
   return run([&] {
+    // A release has no answer, so its client may have gone on to ask for these.
+    for (auto& [id, endpoint] : endpoints_) {
+      if (!endpoint.has_request()) continue;
+      endpoint.serve_backlog(Clock::now());
+      note_fault(id, endpoint);
+    }
     ServerStats stats{{},
                       {},
                       cache_.namespaces().list(),
@@ -219,12 +225,15 @@ bool RingServer::serve_rings(Time now) {
     if (!endpoint.has_request()) continue;
     endpoint.serve_one(now);
     served = true;
-    if (!endpoint.fault().empty()) {
-      const std::lock_guard lock(mutex_);
-      faults_.emplace_back(id, endpoint.fault());
-    }
+    note_fault(id, endpoint);
   }
   return served;
+}
+
+void RingServer::note_fault(AttachmentId id, const Endpoint& endpoint) {
+  if (endpoint.fault().empty()) return;
+  const std::lock_guard lock(mutex_);
+  faults_.emplace_back(id, endpoint.fault());
 }
 
 void RingServer::run_commands() {

@@ -89,6 +89,7 @@ class RingServer {
   uint64_t evict_where(Tier& tier, const std::function<bool(const Entry&)>& doomed);
   void loop();
   bool serve_rings(Time now);
+  void note_fault(AttachmentId id, const Endpoint& endpoint);
   void run_commands();
   void sleep_until(Time deadline);
   void watch(int descriptor);

@@ -48,6 +48,8 @@ class RingReader {
   explicit RingReader(Ring& ring) : ring_(ring) {}
 
   bool empty() const { return ring_.written.load() == position_; }
+  // In bytes. A writer that breaks the protocol can make it any number.
+  uint32_t waiting() const { return ring_.written.load() - position_; }
   // Copies the next message to `buffer`, out of the writer's reach, and returns it. The ring must
   // not be empty.
   std::span<const std::byte> pop(std::vector<std::byte>& buffer);
