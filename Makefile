@@ -77,24 +77,33 @@ bench bench-quick: install
 	for name in peers cost pauses page_size eviction ssd.speed ssd.restart ssd.cliff; do \
 	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
-# The official vLLM on a CPU, in an environment of its own.
-VLLM_VENV ?= .venv-vllm
+# The official vLLM on a CPU. Each release has an environment that borrows torch and ucmd.
+VLLM_VERSIONS := 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
+VLLM_VERSION ?= $(lastword $(VLLM_VERSIONS))
+VLLM_VENV ?= .venv-vllm$(addprefix -,$(filter-out $(lastword $(VLLM_VERSIONS)),$(VLLM_VERSION)))
 VLLM := tests/engines/vllm/cpu/run $(VLLM_VENV)
-.PHONY: install-vllm test-vllm chaos-vllm bench-vllm bench-serving bench-slow-tiers
+.PHONY: install-vllm test-vllm test-vllm-short test-vllm-oldest test-vllm-all chaos-vllm
+.PHONY: bench-vllm bench-serving bench-slow-tiers
 
-install-vllm: $(VLLM_VENV)/.installed
+install-vllm: install $(VLLM_VENV)/.vllm-$(VLLM_VERSION)
 
-$(VLLM_VENV)/.requirements: tests/engines/vllm/cpu/setup
-	PATH='$(OWN_PATH)' $< $(PYTHON) $(VLLM_VENV)
-	touch $@
-
-$(VLLM_VENV)/.installed: $(VLLM_VENV)/.requirements pyproject.toml CMakeLists.txt $(NATIVE)
-	PATH='$(abspath $(VLLM_VENV))/bin:$(OWN_PATH)' pip install --quiet --no-warn-conflicts \
-	  --no-build-isolation --config-settings build-dir=build/vllm -e .
+$(VLLM_VENV)/.vllm-$(VLLM_VERSION): tests/engines/vllm/cpu/setup | $(VENV)/.requirements
+	$< $(BIN)/python $(VLLM_VENV) $(VLLM_VERSION)
 	touch $@
 
 test-vllm: install-vllm
 	$(VLLM) python -m pytest -n 2 --dist loadgroup $(or $(ARGS),tests/engines/vllm)
+
+# What depends on the release.
+test-vllm-short: install-vllm
+	$(VLLM) python -m pytest -n 2 --dist loadgroup -m every_release $(or $(ARGS),tests/engines/vllm)
+
+test-vllm-oldest:
+	$(MAKE) test-vllm-short VLLM_VERSION=$(firstword $(VLLM_VERSIONS))
+
+test-vllm-all: test-vllm
+	for version in $(filter-out $(VLLM_VERSION),$(VLLM_VERSIONS)); do \
+	  $(MAKE) test-vllm-short VLLM_VERSION=$$version || exit; done
 
 chaos-vllm: install-vllm
 	PYTHONPATH=tests $(VLLM) python -m engines.vllm.chaos $(ARGS)

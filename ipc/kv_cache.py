@@ -1,7 +1,7 @@
 """Lookups, loads and stores in one namespace."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ucmd import _native
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _MISS = (0, 0, b"", 0, _native.ALL_BLOCKS)
 _NAP_SECONDS = 0.02
+
+Floors = Mapping[int, int]
 
 
 class Match(NamedTuple):
@@ -59,15 +61,23 @@ class KVCache:
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """The longest usable prefix, in blocks. It is held until it is loaded, or for a while."""
-        return self._ask(keys, True, 0, len(keys), 0, "")[0]
+        return self._ask(keys, True, 0, len(keys), 0, "", None)[0]
 
-    def match(self, keys: Sequence[bytes], start: int = 0, limit: int | None = None) -> Match:
+    def match(
+        self,
+        keys: Sequence[bytes],
+        start: int = 0,
+        limit: int | None = None,
+        *,
+        floors: Floors | None = None,
+    ) -> Match:
         """Every usable length above `start` and up to `limit`, and a hold on their blocks.
 
         The engine has the first `start` blocks already, so they are not looked up. Give it every
-        key all the same, since eviction counts them as used.
+        key all the same, since eviction counts them as used. `floors` maps a windowed group to the
+        position before which the engine will read none of its blocks, so a hit does not need them.
         """
-        return self._match(keys, start, limit, 0, "")[0]
+        return self._match(keys, start, limit, 0, "", floors)[0]
 
     def request(
         self, keys: Sequence[bytes], task: str | None = None, id: int | None = None
@@ -109,13 +119,20 @@ class KVCache:
         if hold and (session := self._session()):
             session.drop_hold(hold)
 
-    def load(self, keys: Sequence[bytes], block_ids: Any, *, stream: Any = None) -> Transfer:
+    def load(
+        self,
+        keys: Sequence[bytes],
+        block_ids: Any,
+        *,
+        floors: Floors | None = None,
+        stream: Any = None,
+    ) -> Transfer:
         """Starts copying the keys' blocks into the tensors, at `block_ids`.
 
         With several groups, `block_ids` has a list for each. Only the window of a windowed group
-        is loaded, so its ids before that may be None.
+        is loaded, and none of it before the group's entry in `floors`. Its other ids may be None.
         """
-        return self._transfer(False, keys, block_ids, stream)
+        return self._transfer(False, keys, block_ids, stream, floors=floors)
 
     def store(
         self,
@@ -154,14 +171,22 @@ class KVCache:
         return session
 
     def _match(
-        self, keys: Sequence[bytes], start: int, limit: int | None, request: int, task: str
+        self,
+        keys: Sequence[bytes],
+        start: int,
+        limit: int | None,
+        request: int,
+        task: str,
+        floors: Floors | None,
     ) -> tuple[Match, int, int | None]:
         """Returns also the blocks that are present, and those that are admitted."""
         if operator.index(start) < 0 or (limit is not None and operator.index(limit) < 0):
             raise ValueError(f"start and limit cannot be negative, but are {start} and {limit}")
         count = len(keys)
         first, end = int(min(start, count)), int(count if limit is None else min(limit, count))
-        longest, hold, usable, present, admitted = self._ask(keys, False, first, end, request, task)
+        longest, hold, usable, present, admitted = self._ask(
+            keys, False, first, end, request, task, floors
+        )
         lengths: Sequence[int] = range(start + 1, start + longest + 1)
         if usable:
             lengths = [n for i, n in enumerate(lengths) if usable[i >> 3] >> (i & 7) & 1]
@@ -181,13 +206,23 @@ class KVCache:
         limit: int,
         request: int,
         task: str,
+        floors: Floors | None,
     ) -> tuple[int, int, bytes, int, int]:
         _check_length(keys)
+        floor, floored = (min(self._checked(floors).values()), list(floors)) if floors else (0, ())
         session = self._session()
         if session is None:
             return _MISS
         answer = session.match(
-            self._spec, native_keys(keys), hold_until_used, start, limit, request, task
+            self._spec,
+            native_keys(keys),
+            hold_until_used,
+            start,
+            limit,
+            request,
+            task,
+            floor,
+            floored,
         )
         if answer[0] and (runtime := self._client._runtime):
             runtime.faults.note(Fault(answer[0]))
@@ -204,6 +239,7 @@ class KVCache:
         decoded: int = 0,
         essential: bool = False,
         durable: bool = False,
+        floors: Floors | None = None,
     ) -> Transfer:
         if self._binding is None:
             raise ValueError("this cache was opened with no tensors, so it can only look up")
@@ -225,6 +261,7 @@ class KVCache:
             decoded,
             essential,
             durable,
+            list(self._checked(floors).items()) if floors else (),
         )
         session = self._session()
         runtime = self._client._runtime
@@ -233,6 +270,15 @@ class KVCache:
             transfer.cancel()
             return Transfer(transfer, None)
         return mover.submit(transfer, session, storing, self._groups, stream)
+
+    def _checked(self, floors: Floors) -> Floors:
+        windows = self.namespace.windows
+        for group, floor in floors.items():
+            if not 0 <= group < len(windows) or windows[group] is None:
+                raise ValueError(f"floors are for groups with a window, and {group} is not one")
+            if not 0 <= operator.index(floor) <= _native.MAX_LOOKUP_KEYS:
+                raise ValueError(f"a floor is a position among the keys, not {floor}")
+        return floors
 
     def _ids_per_group(self, block_ids: Any) -> list[list[int | None]]:
         ids = _as_list(block_ids)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ucmd.ipc.kv_cache import KVCache, Match
+    from ucmd.ipc.kv_cache import Floors, KVCache, Match
 
 _IDS = (1 << 64) - 1
 _MAX_REPLY_TOKENS = (1 << 32) - 1
@@ -32,10 +32,12 @@ class Request:
         # After a match: how many leading blocks the cache will take, or None for the reply too.
         self.admitted: int | None = None
 
-    def match(self, start: int = 0, limit: int | None = None) -> "Match":
+    def match(
+        self, start: int = 0, limit: int | None = None, *, floors: "Floors | None" = None
+    ) -> "Match":
         """As `KVCache.match`. Call it even if the engine has the whole prompt itself."""
         match, self.present, self.admitted = self._cache._match(
-            self.keys, start, limit, self._id, self._task
+            self.keys, start, limit, self._id, self._task, floors
         )
         return match
 

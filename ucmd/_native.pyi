@@ -184,6 +184,7 @@ class Binding:
         decoded: int,
         essential: bool,
         durable: bool,
+        floors: Sequence[tuple[int, int]],
     ) -> Transfer: ...
 
 class Session:
@@ -199,6 +200,8 @@ class Session:
         limit: int,
         request: int,
         task: str,
+        floor: int,
+        floored_groups: Sequence[int],
         /,
     ) -> tuple[int, int, int, bytes, int, int]:
         """Returns (fault, longest length, hold, bitmap of usable lengths, present, admitted)."""

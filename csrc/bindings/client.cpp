@@ -13,13 +13,15 @@ using RunTuple = std::tuple<Address, int64_t, uint32_t>;
 
 auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle keys,
            bool hold_until_used, uint32_t start, uint32_t limit, uint64_t request,
-           std::string_view task) {
+           std::string_view task, uint32_t floor, const std::vector<uint16_t>& floored_groups) {
   const std::vector<Hash> hashes = keys_from(keys);
-  const Request message{.id = request,
-                        .flags = static_cast<uint16_t>(hold_until_used ? kHoldUntilUsed : 0),
-                        .start = start,
-                        .limit = limit,
-                        .task = task_from(task)};
+  Request message{.id = request,
+                  .flags = static_cast<uint16_t>(hold_until_used ? kHoldUntilUsed : 0),
+                  .start = start,
+                  .limit = limit,
+                  .floor = floor,
+                  .task = task_from(task)};
+  for (const uint16_t group : floored_groups) message.floored_groups.set(group);
   MatchResult result{.admitted = kAllBlocks};
   Fault fault = Fault::kNone;
   try {
@@ -51,7 +53,8 @@ bool poll_stores(const Handle<Session>& session, const SpaceHandle& space, nb::h
 
 Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb::handle keys,
                          const nb::list& block_ids, nb::handle parent, std::string_view task,
-                         uint32_t decoded, bool essential, bool durable) {
+                         uint32_t decoded, bool essential, bool durable,
+                         const std::vector<std::pair<uint16_t, uint32_t>>& floors) {
   Transfer::Order order;
   order.storing = storing;
   order.binding = binding.shared;
@@ -61,14 +64,16 @@ Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb:
   order.decoded = decoded;
   order.essential = essential;
   order.durable = durable;
+  order.floors = {floors.begin(), floors.end()};
   const size_t count = order.keys.size();
   for (size_t group = 0; group < binding->layouts.size(); ++group) {
     auto& ids = order.block_ids.emplace_back();
     if (!binding->layouts[group]) continue;
     const size_t window = binding->space->groups[group].window;
-    const size_t required_from = window == 0 ? 0
-                                 : storing   ? count
-                                             : count - std::min(window, count);
+    size_t required_from = window == 0 ? 0 : storing ? count : count - std::min(window, count);
+    if (order.floors.contains(group)) {
+      required_from = std::max<size_t>(required_from, order.floors[group]);
+    }
     ids = block_ids_from(block_ids[group], count, binding->layouts[group]->blocks(), required_from);
   }
   return {std::make_shared<Transfer>(std::move(order))};
@@ -123,7 +128,7 @@ void bind_descriptions(nb::module_& module) {
              new (self) Handle<const Binding>{std::make_shared<Binding>(std::move(binding))};
            })
       .def("prepare", &prepare, "storing"_a, "keys"_a, "block_ids"_a, "parent"_a.none(), "task"_a,
-           "decoded"_a, "essential"_a, "durable"_a);
+           "decoded"_a, "essential"_a, "durable"_a, "floors"_a);
 }
 
 void bind_session(nb::module_& module) {

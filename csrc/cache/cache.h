@@ -65,9 +65,8 @@ class Cache {
   void match(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
              Answer answer) {
     Namespace& space = space_of(client, request);
-    const size_t start = std::min<size_t>(request.start, keys.size());
-    const size_t limit = std::clamp<size_t>(request.limit, start, keys.size());
-    const uint32_t longest = matcher_.run(space, keys, start, limit);
+    const uint32_t longest = matcher_.run(space, keys, request);
+    const size_t start = matcher_.start(), limit = matcher_.limit();
     if (request.flags & kPolling) {
       const bool pending = has_stores() && tiering_->probes.poll(space, keys.first(limit), start,
                                                                  longest == limit - start,

@@ -4,12 +4,12 @@
 
 namespace ucmd {
 
-uint32_t Matcher::run(const Namespace& space, std::span<const Hash> keys, size_t start,
-                      size_t limit) {
+uint32_t Matcher::run(const Namespace& space, std::span<const Hash> keys, const Request& request) {
   const auto& groups = space.spec.groups;
   if (found_.size() < groups.size()) found_.resize(groups.size());
   usable_.clear();
-  start_ = start;
+  const size_t start = start_ = std::min<size_t>(request.start, keys.size());
+  const size_t limit = limit_ = std::clamp<size_t>(request.limit, start, keys.size());
   size_t head = start, end = keys.size();
   bool any_full = false;
   for (size_t group = 0; group < groups.size(); ++group) {
@@ -25,12 +25,20 @@ uint32_t Matcher::run(const Namespace& space, std::span<const Hash> keys, size_t
   longest_ = keys.size();
   if (!space.spec.windowed()) return longest_;
 
+  floored_ = request.floored_groups;
+  floor_ = any_full ? std::max(request.floor, start_) - start_ : 0;  // A hit needs some block.
   usable_.assign(divide_up(keys.size(), 8), 0xff);
   for (size_t group = 0; group < groups.size(); ++group) {
     if (groups[group].window > 0) strike_broken_windows(space, group, keys);
   }
   while (longest_ > 0 && !is_usable(longest_)) --longest_;
   return longest_;
+}
+
+size_t Matcher::first_needed(const Namespace& space, size_t group, size_t length) const {
+  const GroupSpec& spec = space.spec.groups[group];
+  const size_t floor = spec.window > 0 && floored_[group] ? floor_ : 0;
+  return std::clamp(floor, window_start(spec, length), length);
 }
 
 bool Matcher::is_below(const Namespace& space, size_t group, const Hash& key) const {
@@ -60,22 +68,21 @@ void Matcher::strike_broken_windows(const Namespace& space, size_t group,
   const auto found = std::span(found_[group]).subspan(start_);
   const BlockIndex& index = tier_.index();
   index.find_many(space.first_group + group, keys, found);
-  const size_t window = space.spec.groups[group].window;
   size_t present = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
     const bool hit = found[i] != kNone && index[found[i]].shards == space.shards_needed[group];
     present = hit || is_below(space, group, keys[i]) ? present + 1 : 0;
-    if (present < std::min(window, i + 1)) usable_[i / 8] &= ~(1 << i % 8);
+    if (present < i + 1 - first_needed(space, group, i + 1)) usable_[i / 8] &= ~(1 << i % 8);
   }
 }
 
 // Calls `visit(first, end)` for each range of positions that some usable length needs.
 template <typename Visit>
-void Matcher::for_each_needed(size_t window, Visit visit) const {
-  if (window == 0) return visit(0, longest_);
+void Matcher::for_each_needed(const Namespace& space, size_t group, Visit visit) const {
+  if (space.spec.groups[group].window == 0) return visit(0, longest_);
   for (size_t length = 1, covered = 0; length <= longest_; ++length) {
     if (!is_usable(length)) continue;
-    visit(std::max(covered, length - std::min(window, length)), length);
+    visit(std::max(covered, first_needed(space, group, length)), length);
     covered = length;
   }
 }
@@ -89,10 +96,10 @@ std::span<const BlockId> Matcher::use_below(const Namespace& space, std::span<co
   for (size_t group = 0; group < space.spec.groups.size(); ++group) {
     const GroupId group_id = space.first_group + group;
     const size_t window = space.spec.groups[group].window;
-    const size_t first_loaded = first_needed(space.spec.groups[group], longest_);
+    const size_t first_loaded = first_needed(space, group, longest_);
     size_t unloaded = needed_below_.size();
     if (drives) drives->index().find_many(group_id, keys, found_below_);
-    for_each_needed(window, [&](size_t first, size_t end) {
+    for_each_needed(space, group, [&](size_t first, size_t end) {
       for (size_t i = first; i < end; ++i) {
         if (const BlockId copy = found_below_[i]; copy != kNone) {
           needed_below_.push_back(copy);
@@ -127,12 +134,12 @@ std::span<const BlockId> Matcher::use(const Namespace& space) {
         if (index[path[i]].parent == kNone) index.link(path[i], path[i - 1]);
       }
     }
-    tier_.policy().used(path.subspan(first_needed(space.spec.groups[group], path.size())));
+    tier_.policy().used(path.subspan(first_needed(space, group, path.size())));
     if (window == 0 && start_ > 0) {
       const auto head = prefix(group).first(start_);
       tier_.policy().used({head.begin(), std::ranges::find(head, kNone)});
     }
-    for_each_needed(window, [&](size_t first, size_t end) {
+    for_each_needed(space, group, [&](size_t first, size_t end) {
       needed_.insert(needed_.end(), path.begin() + first, path.begin() + end);
     });
   }

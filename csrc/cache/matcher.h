@@ -5,8 +5,8 @@
 
 namespace ucmd {
 
-// The first block of a group that a prefix of this length needs.
-inline size_t first_needed(const GroupSpec& group, size_t length) {
+// The first block of a group's window, for a prefix of this length.
+inline size_t window_start(const GroupSpec& group, size_t length) {
   return group.window == 0 ? 0 : length - std::min<size_t>(group.window, length);
 }
 
@@ -16,10 +16,11 @@ class Matcher {
  public:
   Matcher(Tier& tier, Locations* below) : tier_(tier), below_(below) {}
 
-  // Looks up a prompt's keys from `start` to `limit`, which must be in range and in order. Returns
-  // the longest usable length. Lengths count from `start`.
-  uint32_t run(const Namespace& space, std::span<const Hash> keys, size_t start, size_t limit);
+  // Looks up a prompt's keys from the request's `start` to its `limit`. Returns the longest usable
+  // length. Lengths count from `start`.
+  uint32_t run(const Namespace& space, std::span<const Hash> keys, const Request& request);
   uint32_t start() const { return start_; }
+  uint32_t limit() const { return limit_; }
   uint32_t longest() const { return longest_; }
   // How many of the prompt's leading blocks every group of full attention has. 0 with no such
   // group.
@@ -43,14 +44,19 @@ class Matcher {
  private:
   bool is_usable(size_t length) const { return usable_[(length - 1) / 8] >> (length - 1) % 8 & 1; }
   bool is_below(const Namespace& space, size_t group, const Hash& key) const;
+  // The first block of a group that a prefix of this length needs.
+  size_t first_needed(const Namespace& space, size_t group, size_t length) const;
   template <typename Visit>
-  void for_each_needed(size_t window, Visit visit) const;
+  void for_each_needed(const Namespace& space, size_t group, Visit visit) const;
   size_t find_run(const Namespace& space, size_t group, std::span<const Hash> keys, size_t first);
   void strike_broken_windows(const Namespace& space, size_t group, std::span<const Hash> keys);
 
   Tier& tier_;
   Locations* below_;
   uint32_t start_ = 0;
+  uint32_t limit_ = 0;
+  uint32_t floor_ = 0;  // From `start` on.
+  std::bitset<kMaxGroups> floored_;
   uint32_t longest_ = 0;
   uint32_t present_ = 0;
   std::vector<std::vector<BlockId>> found_;  // Per group and key.

@@ -59,7 +59,11 @@ std::optional<Leg> Legs::next_to_load() {
     const uint16_t group = step_++;
     if (!order_.binding->layouts[group]) continue;
     const size_t window = groups[group].window;
-    const size_t begin = window == 0 ? 0 : end_ - std::min(window, end_);
+    size_t begin = window == 0 ? 0 : end_ - std::min(window, end_);
+    if (const auto floor = order_.floors.find(group); floor != order_.floors.end()) {
+      // A floor is for the whole length.
+      begin = end_ == order_.keys.size() ? std::clamp<size_t>(floor->second, begin, end_) : begin;
+    }
     const auto ids = order_.block_ids[group].begin();
     if (window == 0 || std::find(ids + begin, ids + end_, kNoBlock) == ids + end_) {
       return Leg{group, begin, end_};

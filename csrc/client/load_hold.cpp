@@ -26,7 +26,12 @@ size_t LoadHold::match() {
   const auto keys = std::span(order_->keys).first(std::min(order_->keys.size(), kMaxLookupKeys));
   asked_ = true;
   refreshed_ = Clock::now();
-  const MatchResult found = session.match(*order_->binding->space, keys, {.flags = kUncounted});
+  Request request{.flags = kUncounted};
+  for (const auto [group, floor] : order_->floors) {
+    request.floored_groups.set(group);
+    request.floor = std::max(request.floor, floor);  // A block that this passes over fails later.
+  }
+  const MatchResult found = session.match(*order_->binding->space, keys, request);
   if (const uint64_t earlier = std::exchange(id_, found.hold)) session.drop_hold(earlier);
   return found.longest;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "client/copier.h"
@@ -27,6 +28,7 @@ class Transfer {
     std::shared_ptr<const Binding> binding;
     std::vector<Hash> keys;
     std::vector<std::vector<uint32_t>> block_ids;  // Per group and key.
+    std::map<uint16_t, uint32_t> floors;  // A load leaves out a group's blocks before its floor.
     std::optional<Hash> parent;
     TaskLabel task{};
     uint32_t decoded = 0;  // How many of the last keys are decode output.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cstring>
 #include <string>
 
@@ -93,7 +94,7 @@ struct Request {
   uint32_t start = 0;
   uint32_t limit = kAllBlocks;
   uint32_t reply_tokens = 0;
-  uint32_t unused = 0;
+  uint32_t floor = 0;  // See `floored_groups`.
   Hash parent{};
   // A transfer takes several grants, and these place this one within it.
   Hash last_key{};
@@ -102,6 +103,8 @@ struct Request {
   uint32_t decoded_keys = 0;  // How many of the transfer's last keys are decode output.
   uint32_t padding = 0;
   TaskLabel task{};
+  // kMatch: windowed groups whose blocks before the position `floor` the engine will never read.
+  std::bitset<kMaxGroups> floored_groups{};
 };
 
 enum class Verdict : uint32_t {

@@ -182,7 +182,7 @@ void Probes::choose_from_windows(Probe& probe, const Namespace& space, Time now)
   const size_t window = longest_window(space);
   const auto known = std::span(probe.keys).first(probe.end).subspan(probe.cursor);
   if (probe.cursor == probe.start ||
-      (known.size() >= window && matcher_.run(space, known, 0, known.size()) >= window)) {
+      (known.size() >= window && matcher_.run(space, known, {}) >= window)) {
     probe.phase = Phase::kReading;
     return;
   }
@@ -248,11 +248,10 @@ void Probes::prefetch(Probe& probe, const Namespace& space, Time now) {
   const size_t groups = space.spec.groups.size();
   const size_t first = space.spec.windowed() ? probe.cursor : probe.start;
   const auto known = std::span(probe.keys).first(probe.end).subspan(first);
-  const size_t end =
-      space.spec.windowed() ? first + matcher_.run(space, known, 0, known.size()) : probe.end;
+  const size_t end = space.spec.windowed() ? first + matcher_.run(space, known, {}) : probe.end;
   std::vector<BlockId> present;
   for (uint16_t group = 0; group < groups; ++group) {
-    const size_t begin = probe.start + first_needed(space.spec.groups[group], end - probe.start);
+    const size_t begin = probe.start + window_start(space.spec.groups[group], end - probe.start);
     const size_t most = std::min<uint64_t>(kMaxPrefetched / groups,
                                            reader_.prefetch_bytes() / space.group_bytes[group] + 1);
     for (size_t at = begin, count = 0; at < end && count < most; ++at) {

@@ -16,7 +16,7 @@ def check_engine(engine: str, version: str, tested: Sequence[str], contract: Ite
     `contract` names what the shim relies on, as `package.module:Class.member`. Call this before
     importing those names, so that the user sees the refusal rather than an ImportError.
     """
-    working = " or ".join(tested)
+    working = " or ".join(tested) if len(tested) < 3 else f"{tested[0]} to {tested[-1]}"
     if missing := next((name for name in contract if not _exists(name)), None):
         raise UnsupportedEngine(
             f"ucmd cannot work with {engine} {version}, which has no {missing}; "

@@ -2,18 +2,19 @@
 
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ucmd.engine_shims.vllm.messages import Report, Shard, Step
+from ucmd.engine_shims.vllm.messages import Handshake, Report, Step
 from ucmd.engine_shims.vllm.metrics import PromMetrics, Stats
+from ucmd.engine_shims.vllm.releases import host_hit_source
 from ucmd.engine_shims.vllm.scheduler import SchedulerSide
-from ucmd.engine_shims.vllm.settings import check_settings, recompute_failed_loads
+from ucmd.engine_shims.vllm.settings import check_outer_role, check_settings
 from ucmd.engine_shims.vllm.worker import WorkerSide
 
 
@@ -24,7 +25,7 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
     block spans several of the kernel's, as a hybrid model's does, and the copiers take any strides.
     """
 
-    _cache_hit_source = CacheHitSource.HOST
+    _cache_hit_source = host_hit_source()
     requires_kv_delivery = False  # A lost save is only a later miss.
     supports_transfer_polling = True
 
@@ -33,13 +34,16 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         check_settings(vllm_config)
         self._schedules = role is KVConnectorRole.SCHEDULER
         if self._schedules:
-            recompute_failed_loads(vllm_config)
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
         else:
             self._worker = WorkerSide(vllm_config, kv_cache_config)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         return True
 
     @classmethod
@@ -59,8 +63,8 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Shard]) -> None:
-        self._scheduler.add_shards(metadata.values())
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        self._scheduler.shake_hands(next(iter(metadata.values())))
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -81,12 +85,12 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if ended := connector_output.finished_recving:
-            self._scheduler.loads_ended(ended, connector_output.failed_recving)
-        self._scheduler.step_ended(connector_output.kv_connector_worker_meta)
+        self._scheduler.step_ended(connector_output)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         return False, self._scheduler.finish(request)
+
+    request_finished = request_finished_all_groups  # Beside a connector that takes only one group.
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.guard.will_free_blocks()
@@ -103,11 +107,11 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._worker.register(kv_caches)
 
-    def on_kv_cache_ready(self) -> None:
-        self._worker.set_up()
-
-    def get_handshake_metadata(self) -> Shard:
-        return self._worker.shard
+    def get_handshake_metadata(self) -> Handshake:
+        outer = get_kv_transfer_group()
+        check_outer_role(self._vllm_config, outer._kv_transfer_config)
+        has_siblings = outer is not self and getattr(outer, "sub_connectors", None) != [self]
+        return Handshake(self._worker.set_up(), has_siblings)
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
@@ -122,8 +126,7 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.after_forward()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        ended, failed = self._worker.ended_loads(finished_req_ids)
-        return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
+        return KVConnectorTransferResults(finished_recving=self._worker.poll(finished_req_ids))
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.report()

@@ -1,6 +1,7 @@
 """What each of vLLM's settings and environment variables does to the KV.
 
-One that is missing here counts whenever it is off its default, and fails a test.
+One that is missing here counts whenever it is off its default, and fails a test. The tables are
+for all the supported releases together.
 """
 
 from ucmd.engine_shims.common.effects import Effect, Effects
@@ -38,7 +39,7 @@ SETTINGS = Effects(
                 enable_prefix_caching gpu_memory_utilization kv_cache_max_concurrency
                 kv_cache_memory_bytes kv_cache_size_tokens kv_offloading_* num_cpu_blocks
                 num_gpu_blocks* prefix_cache_retention_interval prefix_caching_hash_algo
-                user_specified_block_size
+                simple_cpu_offload_num_blocks user_specified_*block_size
             """,
             "parallel_config.": """
                 *_timeout_seconds _* assigned_physical_gpu_ids data_parallel_*
@@ -49,7 +50,8 @@ SETTINGS = Effects(
                 world_size
             """,
             "load_config.": """
-                device pt_load_map_location safetensors_* shuffle_safetensors_files use_tqdm_on_load
+                device pt_load_map_location release_weight_page_cache safetensors_*
+                shuffle_safetensors_files use_tqdm_on_load
             """,
             "load_config.model_loader_extra_config.": """
                 concurrency distributed enable_multithread_load enable_weights_track memory_limit
@@ -72,13 +74,14 @@ SETTINGS = Effects(
             # request's keys, or a private namespace.
             "": """
                 device_config ec_transfer_config num_hash_lookahead_tokens quant_config
-                weight_transfer_config
+                model_share_config weight_transfer_config
             """,
             "cache_config.": """
                 block_size cache_dtype effective_attention_block_size hash_block_size
                 is_attention_free kv_cache_dtype_skip_layers kv_cache_layout kv_sharing_fast_prefill
                 mamba_block_size mamba_cache_dtype mamba_page_size_padded mamba_ssm_cache_dtype
-                prefix_match_unit skip_page_size_padded sliding_window use_kda_recoverssm
+                mamba_cache_mode prefix_match_unit skip_page_size_padded sliding_window
+                use_kda_recoverssm
             """,
             "attention_config.": "backend",
             "compilation_config.inductor_compile_config.": "*_pass",
@@ -103,7 +106,7 @@ SETTINGS = Effects(
                 backend enable_stochastic_rounding prefill_backend ssu_algorithm
                 stochastic_rounding_philox_rounds
             """,
-            "model_config.": "enforce_eager",
+            "model_config.": "disable_cascade_attn enforce_eager",
             "model_config.multimodal_config.": """
                 mm_device_do_normalize mm_encoder_attn_backend mm_encoder_tp_mode
             """,
@@ -118,11 +121,12 @@ SETTINGS = Effects(
                 flash_attn_* flex_attn_* indexer_decode_cp indexer_logits_dtype
                 indexer_sparse_logits minimax_m3_* sparse_mla_* tokenspeed_mla_min_split_kv
                 tq_max_kv_splits_for_cuda_graph trtllm_ragged_backend use_trtllm_attention
+                flashinfer_paged_backend indexer_tp_shard_min_rows
             """,
             "kernel_config.": """
                 *_autotune b12x_moe_uncompressed_scales flashinfer_sparse_mla_kernel ir_op_priority
                 monokernel rdna_hybrid_w4a16_prefill_dequant sparse_indexer_topk_backend
-                step5_attention_backend
+                step5_attention_backend deepep_v2_*
             """,
             "lora_config.": "fully_sharded_loras split_k_reduction",
             "additional_config.": """
@@ -132,8 +136,10 @@ SETTINGS = Effects(
         Effect.CHANGES: {
             "": "additional_config diffusion_config ec_manager_config.*",
             "model_config.multimodal_config.": "mm_encoder_only",
-            "cache_config.": "replayssm_buffer_len swa_bounded_replay use_replayssm",
-            "parallel_config.": "*_context_parallel_size worker_cls",
+            "cache_config.": """
+                replayssm_buffer_len sliding_window_cache_dtype swa_bounded_replay use_replayssm
+            """,
+            "parallel_config.": "*_context_parallel_size sd_worker_cls worker_cls",
             "scheduler_config.": "scheduler_cls",
             "engram_config.": "peer_group_size",
             "speculative_config.": "prefill_context_kv_only speculator_options",
@@ -143,7 +149,7 @@ SETTINGS = Effects(
                 mla_prefill_backend use_non_causal use_prefill_query_quantization
             """,
             # Some of these kernels quantise activations that others leave alone.
-            "kernel_config.": "linear_backend linear_backend_per_quant moe_backend",
+            "kernel_config.": "amd_kernels linear_backend linear_backend_per_quant moe_backend",
             "compilation_config.": "inductor_passes",
             "lora_config.": """
                 enable_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
@@ -158,7 +164,7 @@ VARIABLES = Effects(
     {
         Effect.NONE: {
             "": """
-                CMAKE_BUILD_TYPE CUDA_HOME CUDA_VISIBLE_DEVICES FORCE_COLOR LD_LIBRARY_PATH
+                AZURE_* CMAKE_BUILD_TYPE CUDA_HOME CUDA_VISIBLE_DEVICES FORCE_COLOR LD_LIBRARY_PATH
                 LOCAL_RANK MAX_JOBS MOONCAKE_* NO_COLOR NVCC_THREADS S3_* VERBOSE
             """,
             # Builds, paths, logs and addresses.
@@ -171,7 +177,7 @@ VARIABLES = Effects(
                 PATTERN_MATCH_DEBUG PORT PRECOMPILED_WHEEL_LOCATION PROCESS_NAME_PREFIX
                 REQUEST_BODY_LOG_LEVEL RINGBUFFER_WARNING_INTERVAL RPC_BASE_PATH
                 SKIP_*VERSION_SUFFIX TEST_FORCE_LOAD_FORMAT TRACE_FUNCTION USAGE_* USE_PRECOMPILED*
-                XLA_CACHE_PATH XLA_CHECK_RECOMPILATION
+                XLA_CACHE_PATH XLA_CHECK_RECOMPILATION DSV41_EXPERT_COUNTS
             """
             # The API server, the tokenizer and the sampler.
             """
@@ -198,6 +204,7 @@ VARIABLES = Effects(
                 ROCM_SLEEP_MEM_CHUNK_SIZE SKIP_P2P_CHECK TRITON_JIT_WARMUP_NUM_THREADS USE_*AOT_*
                 USE_BYTECODE_HOOK USE_LAYERNAME USE_SIMPLE_KV_OFFLOAD USE_SPINLOOP_EXT
                 WEIGHT_OFFLOADING_* WORKER_MULTIPROC_METHOD WSL2_ENABLE_PIN_MEMORY
+                CUDAGRAPH_WARMUP_* USE_RAY_*
             """,
         },
         Effect.COVERED: {
@@ -227,7 +234,8 @@ VARIABLES = Effects(
                 USE_DEEP_GEMM_TMA_ALIGNED_SCALES USE_DIRECT_DCP_* USE_FLASHINFER_MOE_INT4
                 USE_FUSED_* USE_HW_AGNOSTIC USE_LOCALITY_DOMAINS USE_NCCL_SYMM_MEM USE_OINK_OPS
                 USE_STANDALONE_COMPILE USE_TRITON_AWQ XLA_USE_SPMD XPU_PP_MICROBATCH
-                ZENTORCH_WEIGHT_PREPACK
+                ZENTORCH_WEIGHT_PREPACK ENABLE_PREGRAD_PASSES KIMI_K3_HYBRID_EP_MOE
+                USE_V2_MODEL_RUNNER XPU_FORCE_N_CONTIG_WEIGHT
             """,
             "VLLM_ROCM_": """
                 AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS AITER_MLA_ASM_PADDING AITER_MOE_DISPATCH_POLICY
@@ -235,7 +243,7 @@ VARIABLES = Effects(
                 USE_AITER USE_AITER_CUSTOM_AR USE_AITER_FLYDSL_SPARSE_MLA
                 USE_AITER_FUSION_SHARED_EXPERTS USE_AITER_LINEAR* USE_AITER_MHA USE_AITER_MLA
                 USE_AITER_MOE USE_AITER_RMSNORM USE_AITER_TRITON_* USE_AITER_UNIFIED_ATTENTION
-                USE_SKINNY_GEMM
+                USE_SKINNY_GEMM AITER_MLA_DCP_VERIFY MONO_DECODE
             """,
         },
         Effect.CHANGES: {
@@ -246,10 +254,12 @@ VARIABLES = Effects(
                 FP8_MOE_REQUANT* HUMMING_* KIMI_K3_AUX_ATTN_RES_STREAM
                 MOE_ROUTING_SIMULATION_STRATEGY MXFP*_EMULATION_DEQUANT_AT_LOAD STRICT_QUANT_SCHEME
                 USE_DEEP_GEMM_E8M0 XPU_INC_WNA16_BACKEND XPU_SUPPORT_FP8_QUERY
+                KIMI_K3_LOW_LATENCY_DECODE MARLIN_INPUT_DTYPE
             """,
             "VLLM_ROCM_": """
                 FP8_MFMA_PAGE_ATTN MUSE_MOE_ONLINE_QUANT QUICK_REDUCE_* SHUFFLE_KV_CACHE_LAYOUT
                 USE_AITER_FP4BMM USE_AITER_FP8BMM USE_AITER_MOE_A4W4_DSV4 USE_AITER_MOE_SITUV2
+                AITER_MEGA_MOE_FUSE_SHARED_EXPERTS USE_AITER_FP4_ASM_GEMM VIT_FP8_PAD_HEAD_DIM
             """,
         },
     }

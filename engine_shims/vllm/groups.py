@@ -1,55 +1,79 @@
 """Declares vLLM's KV cache groups as ucmd's.
 
 A namespace has one block size, but vLLM's groups can each have their own. So a ucmd block spans
-the least common multiple, and a vLLM group with several blocks in that span is declared once for
-each of them.
+the least common multiple, as a hit of vLLM's own does, and a vLLM group with several blocks in that
+span is declared once for each of them.
 """
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
-from vllm.v1.core.single_type_kv_cache_manager import (
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
-
 from ucmd.engine_shims.vllm.messages import BlockIds
+from ucmd.engine_shims.vllm.releases import CacheGroup
 from ucmd.engine_shims.vllm.settings import refuse
+
+
+class Kind(Enum):
+    """By the name of vLLM's manager."""
+
+    FULL = "FullAttentionManager"
+    # A prompt attends to all before it, and a reply to the prompt and a window of itself.
+    REFERENCE = "RSWAManager"
+    SLIDING = "SlidingWindowManager"
+    # A draft reads only the window before the request's end, wherever a hit ends.
+    DRAFT = "DFlashSlidingWindowManager"
+    # A token attends only within its chunk, which is at most a window of that size.
+    CHUNKED = "ChunkedLocalAttentionManager"
+    RECURRENT = "MambaManager"
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+# After a hit, vLLM rebuilds these itself if it does not cache them: by replaying the last window,
+# or because a scratch block holds nothing at a block's end.
+_REBUILT = {Kind.SLIDING.value, Kind.DRAFT.value, "CircularBufferManager", "KpoolTailManager"}
 
 
 class Group(NamedTuple):
     source: int  # The vLLM group.
+    kind: Kind
     layers: tuple[str, ...]  # Those of this pipeline stage.
     offset: int  # It has the vLLM group's blocks `offset`, `offset + step` and so on.
     step: int
     window: int | None
-    recurrent: bool
+    reach: int  # In tokens.
     slack: int  # This many tokens past a window's end, vLLM frees the window's first block.
 
     def blocks(self, tables: Sequence[list[Any]], start: int, end: int) -> list[Any]:
         """A request's vLLM blocks that make up this group's part of ucmd blocks `start:end`."""
         return tables[self.source][start * self.step + self.offset : end * self.step : self.step]
 
+    def first_position(self, token: int, block_tokens: int) -> int:
+        """The first ucmd block whose part in this group has that token, or a later one."""
+        block = max(token, 0) * self.step // block_tokens
+        return math.ceil((block - self.offset) / self.step)
 
-def declare_groups(cache: Any) -> tuple[int, list[Group]]:
+
+def declare_groups(sources: Sequence[CacheGroup]) -> tuple[int, list[Group]]:
     """Returns the tokens in a ucmd block, and the groups."""
-    if not cache.kv_cache_groups:
-        refuse("a model with no KV cache")
-    block_tokens = math.lcm(*(group.block_size for group in cache.kv_cache_groups))
+    block_tokens = math.lcm(*(source.block_tokens for source in sources))
     groups = []
-    for source, group in enumerate(cache.kv_cache_groups):
-        step, needed = block_tokens // group.block_size, _blocks_needed(group)
-        recurrent = group.manager_cls is MambaManager
-        slack = 0
-        if needed and not recurrent:
-            slack = group.sliding_window_reach - (needed - 1) * group.block_size
+    for number, source in enumerate(sources):
+        if not source.is_cached and source.manager in _REBUILT:
+            continue
+        kind, step = _kind_of(source), block_tokens // source.block_tokens
+        needed = max(math.ceil(source.reach / source.block_tokens), 1)
+        slack = source.reach - (needed - 1) * source.block_tokens
         for offset in range(step):
-            window = None if needed is None else (needed + offset) // step
+            window = None if kind in (Kind.FULL, Kind.REFERENCE) else (needed + offset) // step
             if window != 0:
-                layers = tuple(group.layer_names)
-                groups.append(Group(source, layers, offset, step, window, recurrent, slack))
+                layers = tuple(source.specs)
+                groups.append(
+                    Group(number, kind, layers, offset, step, window, source.reach, slack)
+                )
+    if not groups:
+        refuse("a model with no KV cache that vLLM itself would reuse")
     return block_tokens, groups
 
 
@@ -57,18 +81,15 @@ def block_ids(groups: Sequence[Sequence[Any]]) -> BlockIds:
     return [[None if block.is_null else block.block_id for block in group] for group in groups]
 
 
-def _blocks_needed(group: Any) -> int | None:
-    """How many of its last blocks a group needs to go on from a prefix. None is all of them."""
-    manager = group.manager_cls
-    if group.prefix_cacheable and group.enable_kv_transfer:
-        if manager is FullAttentionManager:
-            return None
-        if manager is SlidingWindowManager:
-            return math.ceil(int(group.sliding_window_reach) / int(group.block_size))
-        if manager is MambaManager:
-            if not group.manager_config.params.enable_prefix_caching:
-                refuse("recurrent layers without prefix caching", "add --enable-prefix-caching")
-            return 1
-    if manager.__name__ == "ChunkedLocalAttentionManager":
-        refuse("a group of chunked local attention", "add --disable-hybrid-kv-cache-manager")
-    refuse(f"this model's KV cache group of {manager.__name__}")
+def _kind_of(source: CacheGroup) -> Kind:
+    kind = _KINDS.get(source.manager)
+    if kind is Kind.RECURRENT and not source.is_cached:
+        refuse(
+            "recurrent layers unless vLLM caches their states at the ends of steps",
+            "add --enable-prefix-caching, and drop any --mamba-cache-mode",
+        )
+    if source.manager.startswith("HiSparse"):
+        refuse("HiSparse, which moves blocks to the host by itself", "drop hisparse_config")
+    if kind is None or not (source.is_cached and source.is_transferable):
+        refuse(f"this model's KV cache group of {source.manager}, since no prefix determines it")
+    return kind

@@ -32,6 +32,9 @@ class HandOffs:
         self._holds: dict[str, int] = {}
         self._renew_at = 0.0
 
+    def __bool__(self) -> bool:
+        return bool(self._prefills or self._holds)
+
     def add(self, request: Any) -> None:
         params = request.kv_transfer_params
         if not isinstance(params, dict):

@@ -14,15 +14,12 @@ from ucmd.engine_shims.common.identity import (
     EngineIdentity,
     known_names,
     remote_code,
-    this_host,
     unidentified,
 )
 from ucmd.engine_shims.vllm.messages import Shard
 from ucmd.engine_shims.vllm.parts import models_of, parts_of
-from ucmd.engine_shims.vllm.settings import log, read_options, refuse
+from ucmd.engine_shims.vllm.settings import log, read_options
 from ucmd.ipc.namespace import native_spec
-
-__all__ = ["Identity", "started_at", "this_host"]
 
 # The others make weights up, or take them from somewhere other than the model's files.
 _FILE_FORMATS = {
@@ -61,8 +58,6 @@ class Identity(EngineIdentity):
 
     def add_shards(self, shards: Iterable[Shard]) -> None:
         shards = list(shards)
-        if len({shard.host for shard in shards}) > 1:
-            refuse("an engine whose ranks are on several hosts")
         layouts = {shard.name: shard.layouts for shard in shards}
         packing = {shard.name: shard.packing for shard in shards}
         # What is over a limit fails now, not in a request.

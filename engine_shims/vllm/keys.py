@@ -7,6 +7,7 @@ from typing import Any
 from vllm.utils import hashing
 from vllm.v1.core import kv_cache_utils
 
+from ucmd.engine_shims.vllm import releases
 from ucmd.engine_shims.vllm.adapters import Adapters
 from ucmd.engine_shims.vllm.media import Media
 
@@ -41,10 +42,8 @@ class KeyMaker:
     ) -> None:
         self._block_tokens = block_tokens
         self._step = block_tokens // hash_tokens
-        self._lookahead = config.num_hash_lookahead_tokens
-        self._hasher = kv_cache_utils.get_request_block_hasher(
-            hash_tokens, _default_hash, self._lookahead
-        )
+        self._lookahead = releases.hash_lookahead_tokens(config)
+        self._hasher = releases.block_hasher(hash_tokens, _default_hash, self._lookahead)
         self._adapters = adapters
         self._media = Media(config)
         media = config.model_config.multimodal_config

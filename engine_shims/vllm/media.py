@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 from vllm.multimodal.hasher import MultiModalHasher
 
-_CONTENT_TAG = "content:"
+from ucmd.engine_shims.vllm.releases import media_has_data, media_id_is_hash
+
 _REMEMBERED_IDS = 1 << 16
 _UNKNOWN = b""  # For an id that has been used for different data, or whose data has no hash.
 
@@ -29,9 +30,7 @@ class Media:
     def salt(self, feature: Any) -> bytes:
         """Known to this engine alone, unless the item's data is what the model will see."""
         name = feature.mm_hash or feature.identifier
-        # Data in shared memory reaches the scheduler only as its address.
-        has_data = feature.data and "address" not in feature.data and not feature.is_metadata_only
-        if not (has_data and self._encodes_here and name.startswith(_CONTENT_TAG)):
+        if not (media_has_data(feature) and self._encodes_here and media_id_is_hash(name)):
             return self._private
         # While vLLM caches an item, every request has the same object, which is hashed once.
         if name not in self._contents or self._hashed.get(name) is not feature.data:

@@ -1,5 +1,6 @@
 """What the scheduler and the workers tell each other. vLLM pickles them between processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, Self
@@ -15,21 +16,30 @@ from ucmd import BlockLayout, Namespace
 BlockIds = list[list[int | None]]  # For each group. None where it has no block to copy.
 
 
-@dataclass
-class Shard(KVConnectorHandshakeMetadata):
+class Shard(NamedTuple):
     """A worker's part of the model. Ranks that hold the same bytes give the same name."""
 
     name: str
+    rank: int
     layouts: list[BlockLayout | None]
     packing: str  # What gives the bytes their meaning, beyond shape and dtype.
     host: str
-    unwatched: str = ""  # Why a change of its weights would go unseen, if it would.
-    unblendable: str = ""  # Why it cannot blend passages, if it cannot.
+    unwatched: str  # Why a change of its weights would go unseen, if it would.
+    unblendable: str  # Why it cannot blend passages, if it cannot.
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    """Each worker gives all the shards, since vLLM drops some handshakes of context parallelism."""
+
+    shards: list[Shard]
+    has_siblings: bool  # Whether there are other connectors.
 
 
 class Binding(NamedTuple):
     namespace: Namespace
     changes: int  # It holds for as long as the workers' count of changes to the weights is this.
+    scheduler_host: str
 
 
 class Check(Enum):
@@ -41,6 +51,26 @@ class Load(NamedTuple):
     request_id: str
     keys: list[bytes]
     block_ids: BlockIds
+    floors: dict[int, int]
+
+
+class Question(NamedTuple):
+    """A lookup for the other hosts to make."""
+
+    request_id: str
+    number: int
+    keys: list[bytes]
+    task: str
+    start: int
+    limit: int
+    floors: dict[int, int]
+
+
+class Answer(NamedTuple):
+    request_id: str
+    number: int
+    lengths: Sequence[int]
+    present: int
 
 
 class Passages(NamedTuple):
@@ -83,7 +113,7 @@ class Save(NamedTuple):
         )
 
 
-@dataclass
+@dataclass(slots=True)
 class Step(KVConnectorMetadata):
     """A worker's orders for one step, in the order in which it follows them."""
 
@@ -93,6 +123,9 @@ class Step(KVConnectorMetadata):
     reused: list[int] = field(default_factory=list)  # No save may read these blocks from now on.
     check: Check | None = None
     loads: list[Load] = field(default_factory=list)
+    released: list[str] = field(default_factory=list)  # Their answers' holds may end.
+    questions: list[Question] = field(default_factory=list)
+    ended: dict[str, int] = field(default_factory=dict)  # The tokens of each reply.
     # The forward pass comes here.
     blends: list[Blend] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
@@ -102,6 +135,7 @@ class Step(KVConnectorMetadata):
 
 
 class Status(NamedTuple):
+    step: int  # The last whose forward pass it has made.
     saved: int  # The saves of every step up to this one have ended.
     checked: int  # The last step whose check has ended.
     changes: int
@@ -112,6 +146,10 @@ class Status(NamedTuple):
 @dataclass
 class Report(KVConnectorWorkerMetadata):
     statuses: dict[int, Status]  # By rank.
+    loaded: list[str]  # Once for each worker that has all its blocks. Any other load has failed.
+    answers: list[Answer]
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.statuses | other.statuses)
+        return Report(
+            self.statuses | other.statuses, self.loaded + other.loaded, self.answers + other.answers
+        )

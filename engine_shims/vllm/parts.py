@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 from ucmd.engine_shims.common.effects import Setting
 from ucmd.engine_shims.common.parts import Parts, as_text, plain
 from ucmd.engine_shims.vllm.effects import SETTINGS, VARIABLES
+from ucmd.engine_shims.vllm.releases import hash_lookahead_tokens
 
 # Every namespace has these, even at their defaults. Changing the lists would change every digest.
 _MODEL_SETTINGS = (
@@ -119,9 +120,9 @@ def _constant_parts(config: Any) -> dict[str, Any]:
     parts |= {name: getattr(config.cache_config, name) for name in _CACHE_SETTINGS}
     if model.multimodal_config:
         parts |= {name: getattr(model.multimodal_config, name) for name in _MEDIA_SETTINGS}
-    if config.num_hash_lookahead_tokens or len(models_of(config)) > 1:
+    if (lookahead := hash_lookahead_tokens(config)) or len(models_of(config)) > 1:
         draft = speculation.draft_model_config
-        parts["speculation"] = [speculation.method, config.num_hash_lookahead_tokens]
+        parts["speculation"] = [speculation.method, lookahead]
         parts["draft"] = draft and [draft.quantization, draft.hf_config.to_dict()]
     architecture = plain(model.hf_config.to_dict())
     if "longrope" in str(architecture):  # Which of its two scalings applies depends on this.

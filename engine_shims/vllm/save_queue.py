@@ -52,9 +52,8 @@ class SaveQueue:
 
     def give_up(self, block_ids: Iterable[int]) -> None:
         """On return no save reads these blocks. What they can still save needs starting again."""
-        if not self:
+        if not (lost := set(block_ids)):
             return
-        lost = set(block_ids)
         requests: set[str] = set()
         affected = []
         for each in self._started:  # A request's later saves must stay behind its earlier ones.

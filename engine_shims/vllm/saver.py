@@ -5,19 +5,17 @@ recurrent state is saved only where a hit can end: at the prompt's end and at ch
 where the prompt parts from those in the cache, and for a window at the end of the reply.
 """
 
-import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.v1.kv_cache_interface import get_reusable_prefix_length
-
 from ucmd import Request
 from ucmd.engine_shims.vllm.checkpoints import StateStops, checkpoints
-from ucmd.engine_shims.vllm.groups import Group, block_ids
+from ucmd.engine_shims.vllm.groups import Group, Kind, block_ids
 from ucmd.engine_shims.vllm.guard import ReuseGuard
 from ucmd.engine_shims.vllm.keys import Keys
 from ucmd.engine_shims.vllm.messages import Save
+from ucmd.engine_shims.vllm.releases import hash_lookahead_tokens
 from ucmd.engine_shims.vllm.settings import read_options
 
 # A save costs the engine more than a block does, so a busy one saves its replies in larger parts.
@@ -37,28 +35,64 @@ class Pool:
         self.groups = groups
         self.manager = manager
         self.guard = guard
-        self.lookahead: int = config.num_hash_lookahead_tokens
+        self.lookahead = hash_lookahead_tokens(config)
         self.has_full = any(group.window is None for group in groups)
         self.widest = max(group.window or 0 for group in groups)
-        self.sliding = [group for group in groups if group.window and not group.recurrent]
+        self.sliding = [group for group in groups if group.kind in (Kind.SLIDING, Kind.DRAFT)]
         self.slack = min((group.slack for group in self.sliding), default=0)
+        kinds = {group.kind for group in groups}
         # A window's blocks would be gone by the end of a part.
-        self.reply_part = 1 if self.sliding else max(_REPLY_PART_TOKENS // block_tokens, 1)
-        recurrent = any(group.recurrent for group in groups)
-        self.stops_for_states = recurrent and read_options(config).recurrent_checkpoints
+        is_urgent = self.sliding or Kind.CHUNKED in kinds
+        self.reply_part = 1 if is_urgent else max(_REPLY_PART_TOKENS // block_tokens, 1)
+        self.stops_for_states = (
+            Kind.RECURRENT in kinds and read_options(config).recurrent_checkpoints
+        )
+        # Such a reply's KV is not what the same tokens would have in a prompt.
+        self.prompts_only = Kind.REFERENCE in kinds
+        self._floored = [
+            (number, group)
+            for number, group in enumerate(groups)
+            if group.kind in (Kind.DRAFT, Kind.CHUNKED)
+        ]
 
     def reusable_blocks(self, tokens: int) -> int:
-        return int(get_reusable_prefix_length(tokens, self.lookahead)) // self.block_tokens
+        """One token is left to compute, and a hash may cover some beyond its block."""
+        return max(tokens - max(self.lookahead, 1), 0) // self.block_tokens
+
+    def loadable_blocks(self, request: Any) -> int:
+        tokens = request.num_prompt_tokens if self.prompts_only else request.num_tokens
+        return self.reusable_blocks(tokens)
+
+    def floors(self, request: Any, end: int | None) -> dict[int, int]:
+        """The first position that each group reads after a hit that ends there, or anywhere."""
+        floors, size = {}, self.block_tokens
+        for number, group in self._floored:
+            if group.kind is Kind.DRAFT:
+                floors[number] = group.first_position(request.num_tokens - group.reach, size)
+            elif end is not None:
+                chunk_start = end * size - end * size % (group.reach + 1)
+                floors[number] = group.first_position(chunk_start, size)
+        return floors
 
 
 class Saver:
     """Lasts from a lookup until the request ends or is preempted. Positions count ucmd's blocks."""
 
+    NEVER = 1 << 62
+
     def __init__(
-        self, pool: Pool, request: Any, keys: Keys, matched: Request, task: str, essential: bool
+        self,
+        pool: Pool,
+        request: Any,
+        keys: Keys,
+        matched: Request,
+        present: int,
+        task: str,
+        essential: bool,
     ) -> None:
         self.request = request
-        self.due_tokens: float = 0  # There is nothing to do until it has computed this many.
+        self.due_tokens = 0  # There is nothing to do until it has computed this many.
+        self.waits_for: int | None = None  # Nor until the workers have reported on this step.
         self._pool = pool
         self._keys = keys
         self._task = task
@@ -68,8 +102,10 @@ class Saver:
         longest = request.num_prompt_tokens + request.max_tokens - 1
         self._most_blocks: int = longest // pool.block_tokens
         # A decoder needs the head too, which could be evicted between the lookup and the save.
-        self._present = matched.present if pool.has_full and not essential else 0
+        self._present = present if pool.has_full and not essential else 0
         self._admitted = None if essential else matched.admitted
+        if pool.prompts_only and (self._admitted is None or self._admitted > self._prompt_blocks):
+            self._admitted = self._prompt_blocks
         self._loaded = range(0)
         self._saved: int | None = None  # None until it runs.
         self._kept_for = 0  # The end of the window whose first blocks the guard keeps.
@@ -130,14 +166,14 @@ class Saver:
         if not self._pool.widest:
             return self._present
         if self._loaded and self._loaded.start == 0 and not self._essential:
-            return hit
+            return min(hit, self._loaded.stop)
         self._ends = sorted({*self._ends, hit})  # The cache may lack the window that vLLM has.
         start = max(hit - self._pool.widest, 0)
         return min(start, self._present) if self._pool.has_full else start
 
-    def _next_end(self, end: int, requests: int) -> float:
+    def _next_end(self, end: int, requests: int) -> int:
         if self._admitted is not None and end >= self._admitted:
-            return math.inf
+            return self.NEVER
         if requests < _BUSY_REQUESTS or not self._prompt_blocks <= end < self._most_blocks:
             return end + 1
         part = self._pool.reply_part
@@ -201,17 +237,20 @@ class Saver:
     def _blocks_of(
         self, group: Group, tables: Any, states: States, start: int, end: int
     ) -> list[Any]:
-        if group.recurrent:
+        if group.kind is Kind.RECURRENT:
             return self._states(group.source, states, start, end)
         blocks = group.blocks(tables, start, end)
-        if group.window is None:
+        if group.window is None or group.kind is Kind.CHUNKED:  # vLLM frees a whole chunk at once.
             return blocks
         # Those that vLLM caches itself add its own ends, such as its retention interval's.
         null = self._pool.manager.block_pool.null_block
-        return [
+        blocks = [
             block if block.block_hash is not None or self._in_window(at, group.window) else null
             for at, block in enumerate(blocks, start)
         ]
+        if group.kind is Kind.DRAFT:  # Below its floor, a load leaves blocks as they were.
+            return [null if at in self._loaded else block for at, block in enumerate(blocks, start)]
+        return blocks
 
     def _in_window(self, position: int, window: int) -> bool:
         following = bisect_right(self._ends, position)

@@ -3,7 +3,6 @@
 from typing import Any, NoReturn
 
 from pydantic import Field
-from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 
 from ucmd.engine_shims.common.options import CommonOptions, task_label
@@ -37,11 +36,7 @@ def refuse(what: str, remedy: str = "start vLLM without --kv-transfer-config") -
 
 def check_settings(config: Any) -> None:
     read_options(config)
-    parallel, model = config.parallel_config, config.model_config
-    if parallel.decode_context_parallel_size > 1:
-        refuse("decode context parallelism", "drop --decode-context-parallel-size")
-    if parallel.prefill_context_parallel_size > 1:
-        refuse("prefill context parallelism", "drop --prefill-context-parallel-size")
+    model = config.model_config
     if model.is_diffusion:
         refuse("diffusion models")
     if not (config.cache_config.enable_prefix_caching or model.is_prefix_caching_supported):
@@ -55,14 +50,12 @@ def check_settings(config: Any) -> None:
             "MLA with vLLM's rotary kernel for CPUs",
             f"""add --compilation-config '{{"custom_ops":["-{_ROTARY}"]}}'""",
         )
-    # Its children get a copy of the settings, and would save what another child failed to load.
-    outer = (get_current_vllm_config_or_none() or config).kv_transfer_config
-    if outer.kv_connector == "MultiConnector":
-        refuse("MultiConnector", "make ucmd the only connector")
 
 
-def recompute_failed_loads(config: Any) -> None:
-    """The scheduler reads this setting just after it has made the connector."""
-    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
-        config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        log.info("ucmd set kv_load_failure_policy to recompute, so that no fault fails a request")
+def check_outer_role(config: Any, outer: Any) -> None:
+    """vLLM keeps a step under way off the blocks of a load only if the outer connector loads."""
+    if config.kv_transfer_config.is_kv_consumer and not outer.is_kv_consumer:
+        refuse(
+            f"loading under a {outer.kv_connector} that is a {outer.kv_role}",
+            "set its kv_role to kv_both",
+        )

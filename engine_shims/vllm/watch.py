@@ -11,18 +11,17 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from vllm.model_executor.model_loader import base_loader
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from ucmd.engine_shims.common.weights import Reading, Weights
 from ucmd.engine_shims.vllm.messages import Check, Status
-from ucmd.engine_shims.vllm.ranks import RankCounters
+from ucmd.engine_shims.vllm.ranks import Ranks
+from ucmd.engine_shims.vllm.releases import loaded_models, reload_validator
 
 _PATIENCE_SECONDS = 5.0  # For the other ranks' checks, which they began in the same step.
 _NAP_SECONDS = 0.0002
 
 
-class _ReloadNotice(torch.nn.Module, WeightReloadValidator):
+class _ReloadNotice(torch.nn.Module, reload_validator()):  # type: ignore[misc]
     _skip_layerwise_reload = True
 
     def __init__(self, on_reload: Callable[[], None]) -> None:
@@ -43,20 +42,17 @@ class _Checking(NamedTuple):
 class WeightWatch:
     """Make it once vLLM has warmed the model up. `on_reload` is called before any write."""
 
-    def __init__(self, config: Any, layers: Collection[str], on_reload: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Any, ranks: Ranks, layers: Collection[str], on_reload: Callable[[], None]
+    ) -> None:
         self._on_reload = on_reload
-        self._ranks = RankCounters(config)
-        self.rank = self._ranks.rank
+        self._ranks = ranks
         modules = {config.compilation_config.static_forward_context[name] for name in layers}
         for module in modules:  # A draft model's are among them.
             module.add_module("ucmd_reload_notice", _ReloadNotice(self._reloading))
-        models = [m for m in base_loader._MODEL_LOADERS if not modules.isdisjoint(m.modules())]
+        models = [m for m in loaded_models() if not modules.isdisjoint(m.modules())]
         self.models = models
-        self.unwatched = ""
-        if not models:
-            self.unwatched = "its model was not made by one of vLLM's loaders"
-        elif not self._ranks.sees_all:
-            self.unwatched = "its workers cannot share a file in /dev/shm"
+        self.unwatched = "" if models else "its model was not made by vLLM's own worker and loaders"
         self._weights = Weights(models, _rewritten_by_vllm(config, models))
         self._sample: bytes | None = self._weights.sample().result()  # None after a reload.
         checksum = None if self._ranks.shares_experts else self._weights.checksum()
@@ -72,13 +68,14 @@ class WeightWatch:
     def begin_step(self, step: int, check: Check | None) -> None:
         if check:
             self._begin_check(step, check)
+        self._ranks.refresh()
         if (changes := self._ranks.changes()) != self._seen_changes:
             self._seen_changes, self._seen_at = changes, step
 
-    def status(self, saved: int) -> Status:
+    def status(self, step: int, saved: int) -> Status:
         changes = self._ranks.changes()
         since = self._seen_at if changes == self._seen_changes else math.inf
-        return Status(saved, self._checked, changes, since, self._digest)
+        return Status(step, saved, self._checked, changes, since, self._digest)
 
     def has_changed(self) -> bool:
         """Whether the scheduler's namespace is for weights that some rank no longer has."""

@@ -5,15 +5,17 @@ from collections.abc import Collection, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from ucmd import Client, KVCache, Namespace, Transfer, block_layout
 from ucmd.engine_shims.common.fingerprint import FingerprintError, require_unchanged
-from ucmd.engine_shims.vllm.groups import declare_groups
-from ucmd.engine_shims.vllm.identity import started_at, this_host
-from ucmd.engine_shims.vllm.messages import Blend, Load, Report, Save, Shard, Step
+from ucmd.engine_shims.vllm.groups import Kind, declare_groups
+from ucmd.engine_shims.vllm.hosts import HostPart, LookupService, host_of
+from ucmd.engine_shims.vllm.identity import started_at
+from ucmd.engine_shims.vllm.messages import Binding, Blend, Load, Report, Save, Shard, Step
+from ucmd.engine_shims.vllm.ranks import Ranks, shard_name
+from ucmd.engine_shims.vllm.releases import cache_groups
 from ucmd.engine_shims.vllm.save_queue import SaveQueue
 from ucmd.engine_shims.vllm.settings import read_options, refuse
 from ucmd.engine_shims.vllm.watch import WeightWatch
@@ -34,22 +36,23 @@ class WorkerSide:
     def __init__(self, config: Any, cache: Any) -> None:
         self._config = config
         self._pool_blocks = cache.num_blocks
-        self._specs = {n: s for g in cache.kv_cache_groups for n, s in g.kv_cache_specs.items()}
-        _, self._groups = declare_groups(cache)
-        self._heads, replica = divmod(get_tensor_model_parallel_rank(), cache.kv_tp_replicas)
-        self._head_ranges = config.parallel_config.tensor_parallel_size // cache.kv_tp_replicas
-        self._saves_its_shard = replica == 0
+        self._replicas: int = cache.kv_tp_replicas
+        sources = cache_groups(config, cache)
+        self._specs = {name: spec for source in sources for name, spec in source.specs.items()}
+        _, self._groups = declare_groups(sources)
         self._client = Client()
+        self._shards: list[Shard] = []
         self._namespace: Namespace | None = None
         self._kv: KVCache | None = None
+        self._lookups: LookupService | None = None
         self._step: Step | None = None  # Until its saves are queued.
-        self._queued_step = 0
+        self._begun_step = self._queued_step = 0
         self._reports = False
         self._loading: dict[str, _Loading] = {}
+        self._loaded: list[str] = []  # For the next report.
         self._blends: BlendWorker | None = None
         self._aborted: set[str] = set()  # Their loads have yet to stop.
         self.counts: Counter[str] = Counter()
-        self._saves = SaveQueue([group.window for group in self._groups], self.counts)
 
     def register(self, caches: Mapping[str, Any]) -> None:
         self._tensors = [
@@ -58,44 +61,48 @@ class WorkerSide:
         ]
         if not any(self._tensors):
             refuse("a pipeline stage with no KV cache", "lower --pipeline-parallel-size")
-        stages = get_pp_group()
-        self.shard = Shard(
-            f"stage {stages.rank_in_group + 1}/{stages.world_size}"
-            f" heads {self._heads + 1}/{self._head_ranges}",
-            [block_layout(tensors) if tensors else None for tensors in self._tensors],
-            self._packing(),
-            this_host(),
-        )
         self.open()
 
-    def set_up(self) -> None:
-        """For when vLLM has warmed up: its memory is taken, and its weights are final."""
-        self._watch = WeightWatch(self._config, self._specs, self._cancel_transfers)
-        self.shard.unwatched = self._watch.unwatched
-        if read_options(self._config).blend:
+    def set_up(self) -> list[Shard]:
+        """For when vLLM has warmed up: its memory is taken, and its weights are final.
+
+        Every worker calls it at the same time, and gets the shards of all.
+        """
+        if self._shards:
+            return self._shards
+        config, ranks = self._config, Ranks(self._config)
+        name, host = shard_name(config, self._replicas), host_of(config)
+        self._watch = WeightWatch(config, ranks, self._specs, self._cancel_transfers)
+        if read_options(config).blend:
             # It needs parts of vLLM that other engines should not depend on.
             from ucmd.engine_shims.vllm.blend.worker import BlendWorker
 
+            models, is_current = self._watch.models, self._is_current
             self._blends = BlendWorker(
-                self._config,
-                self._specs,
-                self._watch.models,
-                self._client,
-                self.shard.name,
-                self._is_current,
-                self.counts,
+                config, self._specs, models, self._client, name, is_current, self.counts
             )
-            self.shard.unblendable = self._blends.obstacle
+        layouts = [block_layout(tensors) if tensors else None for tensors in self._tensors]
+        obstacles = self._watch.unwatched, self._blends.obstacle if self._blends else ""
+        self.shard = Shard(name, ranks.rank, layouts, self._packing(), host, *obstacles)
+        self._shards = ranks.gather(self.shard)
+        self._part = part = HostPart(host, self._shards)
+        self._saves_its_shard = next(s for s in part.shards if s.name == name).rank == ranks.rank
+        self._is_first_on_host = part.shards[0].rank == ranks.rank
+        self._saves = SaveQueue(part.select([group.window for group in self._groups]), self.counts)
         # The namespace comes with the first step, and no request should pay for a GPU's set-up.
         for tensors in filter(None, self._tensors):
             self._client.register("set-up", tensors)
+        return self._shards
 
     def open(self) -> None:
         if self._namespace:
-            self._kv = self._client.open(self._namespace, self._tensors, self.shard.name)
+            namespace, tensors = self._part.namespace(self._namespace), self._tensors
+            self._kv = self._client.open(namespace, self._part.select(tensors), self.shard.name)
 
     def drain(self) -> None:
         """On return, no transfer uses the tensors."""
+        if not self._shards:
+            return
         self._watch.wait_for_check()
         self._start_saves()
         self._saves.wait()
@@ -111,50 +118,54 @@ class WorkerSide:
         self._client.close()
 
     def before_forward(self, step: Step) -> None:
-        self._step, self._reports = step, step.report
+        self._step, self._reports, self._begun_step = step, step.report, step.number
         if step.binding:
-            self._saves.cancel()
-            self._namespace, self._watch.known_changes = step.binding
-            self.open()
+            self._bind(step.binding)
         self._watch.begin_step(step.number, step.check)
-        self._queue(step.number, step.last_saves)
-        if step.reused:
+        if step.last_saves:
+            self._queue(step.number, step.last_saves)
+        if self._saves:
             self._saves.give_up(step.reused)
-        self._start_saves()
+            self._start_saves()
         for load in step.loads:  # They overlap with the pass, which does not use their blocks.
             assert self._kv is not None
             transfer = None
             if not self._watch.has_changed():
-                transfer = self._kv.load(load.keys, load.block_ids)
+                ids, floors = self._part.select(load.block_ids), self._part.floors(load.floors)
+                transfer = self._kv.load(load.keys, ids, floors=floors)
             self._loading[load.request_id] = _Loading(load, transfer, self._namespace)
+        if self._lookups:
+            self._lookups.follow(step)
 
     def after_forward(self) -> None:
         step, self._step = self._step, None
         if step is None:
             return
         self._queued_step = step.number
-        self._queue(step.number, step.saves)
+        if step.saves:
+            self._queue(step.number, step.saves)
         if step.commit:
             self._watch.wait_for_check()
             self._start_saves(step.commit)
             self._saves.wait(step.commit)
-        if step.wanted:
+        if self._saves:
             self._saves.give_up(step.wanted)
-        self._start_saves()
+            self._start_saves()
         if self._blends and self._namespace:
             self._blends.advance(step.blends, self._namespace)
 
-    def ended_loads(self, finished_requests: Collection[str]) -> tuple[set[str], set[str]]:
-        """Returns the loads that have ended, each just once, and those of them that failed."""
+    def poll(self, finished_requests: Collection[str]) -> set[str]:
+        """Returns the loads that have ended, each just once. The next report says how."""
         is_checking = self._watch.is_checking()
-        self._start_saves()
-        self._saves.reap()
+        if self._saves:
+            self._start_saves()
+            self._saves.reap()
         ended: set[str] = set()
-        failed: set[str] = set()
         if self._blends:
             ended, failed = self._blends.take_ended(finished_requests)
+            self._loaded += ended - failed
         if not self._loading:
-            return ended, failed
+            return ended
         has_changed = self._watch.has_changed()
         self._aborted |= self._loading.keys() & finished_requests
         for request_id, (order, transfer, namespace) in list(self._loading.items()):
@@ -166,27 +177,42 @@ class WorkerSide:
             del self._loading[request_id]
             ended.add(request_id)
             if transfer and transfer.wait() == len(order.keys) and not is_void:
-                self.counts["loaded_bytes"] += sum(
-                    layout.nbytes * (len(ids) - ids.count(None))
-                    for layout, ids in zip(self.shard.layouts, order.block_ids, strict=True)
-                    if layout
-                )
-            else:
-                failed.add(request_id)
-                if request_id not in self._aborted:
-                    self.counts["failed_loads"] += 1
+                self._loaded.append(request_id)
+                self.counts["loaded_bytes"] += self._bytes_of(order)
+            elif request_id not in self._aborted:
+                self.counts["failed_loads"] += 1
             self._aborted.discard(request_id)
-        return ended, failed
+        return ended
 
     def report(self) -> Report | None:
-        watch = self._watch
-        if not (self._reports or watch.has_changed()):
+        answers = self._lookups.answers() if self._lookups else []
+        if not (self._reports or self._loaded or answers or self._watch.has_changed()):
             return None
         saved = self._saves.oldest_step(self._queued_step + 1) - 1
-        return Report({watch.rank: watch.status(saved)})
+        # vLLM may poll during a pass, but not during one with a synchronous load.
+        status = self._watch.status(self._begun_step, saved)
+        loaded, self._loaded = self._loaded, []
+        return Report({self.shard.rank: status}, loaded, answers)
+
+    def _bind(self, binding: Binding) -> None:
+        self._saves.cancel()
+        self._namespace, self._watch.known_changes = binding.namespace, binding.changes
+        self.open()
+        if self._kv and self._is_first_on_host and self.shard.host != binding.scheduler_host:
+            self._lookups = LookupService(self._kv, self._part)
+
+    def _bytes_of(self, load: Load) -> int:
+        wanted = (ids[load.floors.get(group, 0) :] for group, ids in enumerate(load.block_ids))
+        return sum(
+            layout.nbytes * (len(ids) - ids.count(None))
+            for layout, ids in zip(self.shard.layouts, wanted, strict=True)
+            if layout
+        )
 
     def _queue(self, step: int, saves: list[Save]) -> None:
         for save in saves if self._saves_its_shard else ():
+            if not self._part.has_all_groups:
+                save = save._replace(block_ids=self._part.select(save.block_ids))
             if save.adapter is None or self._is_unchanged(save.adapter):
                 self._saves.add(step, save)
 
@@ -222,8 +248,11 @@ class WorkerSide:
 
     def _packing(self) -> str:
         modules = self._config.compilation_config.static_forward_context
-        names = {modules[layer].get_attn_backend().get_name() for layer in self._specs}
-        if any(group.recurrent for group in self._groups):
+        saved = {layer for group in self._groups for layer in group.layers}
+        names = {modules[layer].get_attn_backend().get_name() for layer in saved}
+        if (parallel := self._config.parallel_config).decode_context_parallel_size > 1:
+            names.add(f"tokens interleaved by {parallel.cp_kv_cache_interleave_size}")
+        if any(group.kind is Kind.RECURRENT for group in self._groups):
             names.add(f"conv state {get_conv_state_layout()}")
         layers = [[(n, self._specs[n]) for n in group.layers] for group in self._groups]
         digest = sha256(repr(layers).encode()).hexdigest()[:32]

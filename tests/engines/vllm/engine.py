@@ -53,12 +53,14 @@ class EngineError(Exception):
 
 
 class Engine:
-    def __init__(self, model, socket, log, env=None, **settings):
+    def __init__(self, model, socket, log, env=None, network=None, **settings):
         self._log = log
         self._pipe, theirs = _PROCESSES.Pipe()
         env = {"UCM_SOCKET": str(socket), **(env or {})}
         settings = _SETTINGS | {"model": str(model), "kv_transfer_config": connector()} | settings
-        self._process = _PROCESSES.Process(target=_serve, args=(theirs, log, env, settings))
+        self._process = _PROCESSES.Process(
+            target=_serve, args=(theirs, log, env, network, settings)
+        )
         self._process.start()
         theirs.close()
 
@@ -111,11 +113,15 @@ class Engine:
 # The rest runs in the engine's process.
 
 
-def _serve(pipe, log, env, settings):
+def _serve(pipe, log, env, network, settings):
     with log.open("a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     os.environ.update(env)
+    if network:
+        network.enter()
+    if settings.get("node_rank"):
+        return _serve_headless(settings)
     from vllm import LLM
 
     _allow_on_this_cpu(settings)
@@ -133,6 +139,17 @@ def _serve(pipe, log, env, settings):
             pipe.send((False, function(llm, *arguments, **options)))
         except Exception:
             pipe.send((True, traceback.format_exc()))
+
+
+def _serve_headless(settings):
+    """As `vllm serve --headless` does on a later node."""
+    from vllm.config import KVTransferConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    settings["kv_transfer_config"] = KVTransferConfig(**settings["kv_transfer_config"])
+    config = EngineArgs(**settings).create_engine_config(headless=True)
+    MultiprocExecutor(config, monitor_workers=False).start_worker_monitor(inline=True)
 
 
 def _allow_on_this_cpu(settings):
@@ -212,8 +229,11 @@ def _drain(worker):
     from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
     if has_kv_transfer_group():
-        get_kv_transfer_group().unregister_kv_caches()
-        get_kv_transfer_group().restore_kv_caches()
+        outer = get_kv_transfer_group()
+        for each in getattr(outer, "sub_connectors", [outer]):
+            if type(each).__name__ == "UcmdConnector":
+                each.unregister_kv_caches()
+                each.restore_kv_caches()
 
 
 def reset(llm, **options):

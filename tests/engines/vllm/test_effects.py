@@ -4,11 +4,14 @@ import dataclasses
 import typing
 from pathlib import Path
 
+import pytest
 import vllm
 from vllm import envs
 
-from support.effects import check_table, variables_read_in
+from support.effects import check_classified, variables_read_in
 from ucmd.engine_shims.vllm.effects import SETTINGS, VARIABLES
+
+pytestmark = pytest.mark.every_release
 
 
 def names_in(section, prefix=""):
@@ -23,9 +26,9 @@ def names_in(section, prefix=""):
 
 
 def test_every_setting_is_classified():
-    check_table(SETTINGS, list(names_in(vllm.config.VllmConfig)))
+    check_classified(SETTINGS, list(names_in(vllm.config.VllmConfig)))
 
 
 def test_every_variable_is_classified():
     undeclared = variables_read_in([Path(vllm.__file__).parent], "VLLM_")
-    check_table(VARIABLES, {*envs.environment_variables, *undeclared})
+    check_classified(VARIABLES, {*envs.environment_variables, *undeclared})

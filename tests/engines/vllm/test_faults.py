@@ -6,6 +6,8 @@ import threading
 import time
 from unittest import mock
 
+import pytest
+
 from engines.vllm.engine import (
     agree,
     as_reply,
@@ -36,12 +38,17 @@ def run_to_the_end(llm):
     return replies
 
 
+def loads_in(orders):
+    step = orders.kv_connector_metadata
+    return getattr(step, "metadata", [step])[-1].loads  # Under a MultiConnector, ucmd is last.
+
+
 def begin_load_after(llm, prompt, fault):
     """One step, with the fault between the scheduler's lookup and the worker's load."""
     core = core_of(llm)
     add(llm, "loading", prompt)
     orders = core.scheduler.schedule()
-    assert orders.kv_connector_metadata.loads
+    assert loads_in(orders)
     fault()
     core.scheduler.update_from_output(orders, core.model_executor.execute_model(orders))
 
@@ -59,7 +66,7 @@ def ask_as_the_daemon_dies(llm, prompt, daemon):
 def look_up(llm, prompt):
     add(llm, "loading", prompt)
     llm.orders = scheduler_of(llm).schedule()
-    assert llm.orders.kv_connector_metadata.loads
+    assert loads_in(llm.orders)
 
 
 def load_and_answer(llm):
@@ -72,9 +79,9 @@ def ask_with_every_load_short(llm, prompt):
     """Returns the reply, and the number of loads."""
     load, loads = KVCache.load, []
 
-    def short(kv, keys, ids):
+    def short(kv, keys, ids, **options):
         loads.append(keys)
-        return load(kv, [*keys[:-1], bytes(32)], ids)
+        return load(kv, [*keys[:-1], bytes(32)], ids, **options)
 
     with mock.patch.object(KVCache, "load", short):
         look_up(llm, prompt)
@@ -132,6 +139,7 @@ def wait_for_hits(pair, fresh):
     eventually(hits, 60)
 
 
+@pytest.mark.every_release
 def test_a_failed_load_is_recomputed(pair, fresh):
     daemon, prompt = pair.host.daemon, fresh(1100)
     cold = pair.first.ask(prompt)
@@ -163,6 +171,7 @@ def test_a_short_load_is_followed_only_by_one_of_a_shorter_prefix(pair, fresh):
     assert agree(reply, cold)
 
 
+@pytest.mark.every_release
 def test_a_request_aborted_during_its_load_keeps_its_blocks_until_the_load_ends(pair, fresh):
     prompt = fresh(1100)
     cold = pair.first.ask(prompt)
@@ -188,6 +197,7 @@ def test_a_save_ends_before_its_blocks_are_reused(pair, fresh):
     assert any(map(saved_in_time, (0.9, 0.6, 0.3, 0.1, 0.1, 0, 0)))
 
 
+@pytest.mark.every_release
 def test_preempted_requests_save_and_load_the_right_blocks(pair, fresh):
     prompts = [fresh(510) for _ in range(6)]  # Each needs a further block for its third token.
     before = preemptions(pair)

@@ -109,6 +109,7 @@ def test_a_request_hits_only_under_its_own_salt_and_adapter(base, launch, fresh)
     assert "ucmd skips the adapter 'name'" in base.engine.log()
 
 
+@pytest.mark.every_release
 def test_the_same_tokens_with_another_image_miss(host, fresh):
     model = save_vision_model(host.directory / "model")
     engine = host.start(

@@ -48,6 +48,7 @@ def shards(host):
         ("pipeline_parallel_size", ["stage 1/2 heads 1/1", "stage 2/2 heads 1/1"]),
     ],
 )
+@pytest.mark.every_release
 def test_each_rank_is_a_shard(host, fresh, setting, names):
     # Each of its two stages has one of its two groups, and nothing of the other.
     model = save_model("sliding-window", host.directory / "model")
@@ -93,6 +94,7 @@ def steps_in_flight(llm):
     return core_of(llm).batch_queue_size
 
 
+@pytest.mark.every_release
 def test_asynchronous_scheduling_with_preemption(host, fresh):
     """It is the default on GPUs: a step is planned before the last one's tokens are known."""
     model = save_model("full", host.directory / "model")

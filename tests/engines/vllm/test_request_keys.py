@@ -34,6 +34,7 @@ def forget(llm):
     llm.llm_engine.reset_encoder_cache()
 
 
+@pytest.mark.every_release
 def test_an_id_that_a_client_chose_is_not_shared(host, fresh):
     model = save_vision_model(host.directory / "model")
     fixed = {"kv_connector_extra_config": {"fixed_weights": True}}

@@ -30,14 +30,6 @@ def configure(model, transfer=None, **settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (
-            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
-            "decode context parallelism; drop --decode-context-parallel-size",
-        ),
-        (
-            {"prefill_context_parallel_size": 2},
-            "prefill context parallelism; drop --prefill-context-parallel-size",
-        ),
         ({"attention_config": {"use_non_causal": True}}, "non-causal attention"),
         ({"compilation_config": {}, "enforce_eager": True}, "MLA with vLLM's rotary kernel"),
         ({"transfer": connector(tasks="chat")}, "no option 'tasks'; it has task, "),
@@ -51,6 +43,7 @@ def test_a_setting_is_refused_by_name(model, settings, message):
         KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, None)
 
 
+@pytest.mark.every_release
 def test_the_defaults_pass(model, caplog):
     check_vllm()
     check_settings(configure(model))
@@ -59,12 +52,12 @@ def test_the_defaults_pass(model, caplog):
 
 def test_an_engine_does_not_start_with_a_refused_setting(host):
     model = save_model("recurrent", host.directory / "model")
-    several = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    several = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
     several["kv_connector_extra_config"] = {"connectors": [connector()]}
     settings = KINDS["recurrent"].settings
     engines = {
         "--enable-prefix-caching": host.launch(model, enable_prefix_caching=False, **settings),
-        "not support MultiConnector": host.launch(model, kv_transfer_config=several, **settings),
+        "set its kv_role to kv_both": host.launch(model, kv_transfer_config=several, **settings),
     }
     for message, engine in engines.items():
         with pytest.raises(EngineError, match=message):
@@ -72,12 +65,12 @@ def test_an_engine_does_not_start_with_a_refused_setting(host):
 
 
 def test_an_untested_version_gets_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    monkeypatch.setattr(vllm, "__version__", "0.37.0")
     check_vllm()
-    assert caplog.messages == ["ucmd is tested with vLLM 0.35.0, not with this 0.36.0"]
+    assert caplog.messages == ["ucmd is tested with vLLM 0.31.0 to 0.36.0, not with this 0.37.0"]
 
 
 def test_a_version_with_another_contract_is_refused(monkeypatch):
     monkeypatch.delattr(KVConnectorBase_V1, "handle_preemptions")
-    with pytest.raises(UnsupportedEngine, match=r"handle_preemptions; install vLLM 0\.35\.0"):
+    with pytest.raises(UnsupportedEngine, match=r"handle_preemptions; install vLLM 0\.31\.0 to"):
         check_vllm()

@@ -13,6 +13,7 @@ def group_bytes(llm):
     return {group.manager_cls.__name__: group.page_size_bytes for group in groups}
 
 
+@pytest.mark.every_release
 def test_another_process_continues_from_the_stored_blocks(pair, fresh):
     prompt = fresh(1100)
     cold = pair.first.ask(prompt)
@@ -21,6 +22,7 @@ def test_another_process_continues_from_the_stored_blocks(pair, fresh):
     assert agree(warm, cold), distance(warm, cold)
 
 
+@pytest.mark.every_release
 def test_zeroed_blocks_fail_the_comparison(pair, fresh):
     prompt = fresh(1100)
     cold = pair.first.ask(prompt)
@@ -41,6 +43,7 @@ def test_mla_agrees_with_transformers(pair, fresh):
     assert warm.logprobs[0] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.every_release
 def test_a_shared_prefix_hits_under_another_suffix(pair, fresh):
     size = pair.first.block_tokens
     prefix = fresh(4 * size + 9)

@@ -127,6 +127,7 @@ def fleet(engines, fresh):
     "change", [from_files, from_tensors, one_row_in_kernel_format, by_own_code]
 )
 @pytest.mark.parametrize("loads_first", [True, False])
+@pytest.mark.every_release
 def test_changed_weights_neither_load_nor_publish(fleet, fresh, change, loads_first):
     stored, new = fresh(140), fresh(140)
     old = fleet.steady.ask(stored)
@@ -173,6 +174,7 @@ def test_loads_and_saves_are_held_back_until_a_check_ends_but_no_step_is(fleet, 
     assert loaded.cached == fleet.steady.ask(saving).cached == (0 if changed else 128)
 
 
+@pytest.mark.every_release
 def test_engines_that_reload_the_same_weights_share_with_each_other_alone(fleet, fresh):
     before, prompt = fresh(140), fresh(140)
     fleet.steady.ask(before)
