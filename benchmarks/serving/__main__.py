@@ -1,4 +1,4 @@
-"""Serves concurrent conversations from two vLLM servers, with no connector and with ucmd."""
+"""Serves concurrent conversations from two vLLM servers, with no connector and with each cache."""
 
 import argparse
 import contextlib
@@ -91,7 +91,8 @@ class Benchmark:
                 _tell(f"Measuring {name}")
                 with self.cache(name) as cache, self.pair(cache) as pair:
                     self.warm_up(pair, plain)
-                    result = self._alone(pair)
+                    hits = self._hits(pair)
+                    result = self._alone(pair)._replace(hits=hits)
                     _tell("  Beside servers with no connector")
                     results[name] = result._replace(rounds=list(self._rounds(pair, plain)))
             _tell("Measuring own caches that hold everything")
@@ -132,6 +133,12 @@ class Benchmark:
         conversations = self.measure(pair, self.plan)
         _tell("  Traffic that never repeats")
         return Result(conversations, self.measure(pair, self._new_prompts))
+
+    def _hits(self, pair: Pair) -> list[float]:
+        """Of prompts as long as the longest conversation, with one token left to compute."""
+        shape = self._options.rounds, self._longest - _LARGEST_BLOCK + 1
+        prompts = np.random.default_rng(1).integers(self._model.vocabulary, size=shape)
+        return list(map(pair.first_token_on_a_hit, prompts.tolist()))
 
     def _rounds(self, pair: Pair, plain: Pair) -> Iterator[list[Run]]:
         for number in range(self._options.rounds):

@@ -1,8 +1,14 @@
 """What is compared. Each contender is a pair of servers, and perhaps a cache that they share."""
 
 import contextlib
+import json
+import os
+import socket as sockets
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +21,8 @@ from ucmd.ctl.private_daemon import private_daemon
 from ucmd.ipc import control
 
 _SHARING_SECONDS = 300
+# vLLM's block on a CPU. Its default of 256 would cost it the hits on a prompt's last blocks.
+LMCACHE_CHUNK_TOKENS = 128
 # No telemetry, and loopback only.
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -39,8 +47,38 @@ def ucmd(memory_bytes: int, *flags: str) -> Iterator[Cache]:
         )
 
 
+@contextlib.contextmanager
+def lmcache(memory_bytes: int) -> Iterator[Cache]:
+    """Its multiprocess server, which like ucmd is one cache for all the engines of a host."""
+    with sockets.create_server(("127.0.0.1", 0)) as a, sockets.create_server(("127.0.0.1", 0)) as b:
+        port, http_port = a.getsockname()[1], b.getsockname()[1]
+    command = [
+        *(f"{sys.prefix}/bin/lmcache", "server", "--host", "127.0.0.1", "--port", port),
+        *("--http-host", "127.0.0.1", "--http-port", http_port, "--eviction-policy", "LRU"),
+        *("--l1-size-gb", memory_bytes / 2**30, "--no-l1-use-lazy"),
+        *("--chunk-size", LMCACHE_CHUNK_TOKENS, "--disable-observability"),
+    ]
+    env = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1", "LMCACHE_LOG_LEVEL": "WARNING"}
+    connector = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "lmcache.mp.host": "tcp://127.0.0.1",
+            "lmcache.mp.port": port,
+        },
+    }
+    with subprocess.Popen(list(map(str, command)), env=os.environ | env, stdout=sys.stderr) as run:
+        try:
+            yield Cache(["--kv-transfer-config", json.dumps(connector)], env, [run.pid])
+        finally:
+            run.terminate()
+
+
 # Each starts a cache with that many bytes of memory.
 CACHES: dict[str, Callable[[int], contextlib.AbstractContextManager[Cache]]] = {"ucmd": ucmd}
+if find_spec("lmcache"):
+    CACHES["LMCache"] = lmcache
 NO_CACHE = Cache()
 
 
@@ -74,6 +112,18 @@ class Pair(contextlib.ExitStack):
                 break
             if time.monotonic() > deadline:
                 raise RuntimeError(f"the servers share nothing through the cache:\n{second.log()}")
+
+    def first_token_on_a_hit(self, prompt: list[int]) -> float:
+        """The seconds that an idle server takes for a prompt that the other has computed."""
+        first, second = self.servers
+        first.complete(prompt)
+        time.sleep(0.5)
+        start = time.perf_counter()
+        cached = cached_tokens(second.complete(prompt))
+        seconds = time.perf_counter() - start
+        if not cached:
+            raise RuntimeError(f"the cache did not keep a prompt:\n{second.log()}")
+        return seconds
 
     def setting(self, name: str) -> str:
         """Of vLLM's cache, as a server reports it."""

@@ -15,10 +15,18 @@ _HEADINGS = (
 )
 
 
+_RIVALRY = (
+    "First token on a hit, median ms",
+    "Added CPU time when nothing repeats, servers and cache",
+    "Tokens hit in the conversations",
+)
+
+
 class Result(NamedTuple):
     conversations: Run
     never_repeating: Run
     rounds: Sequence[Sequence[Run]] = ()  # Of that too: this cache's run, and no connector's.
+    hits: Sequence[float] = ()  # The seconds to a first token, in an idle server.
 
 
 def print_results(
@@ -34,6 +42,20 @@ def print_results(
     for name, result in caches.items():
         checks = *_reuse(result.conversations, unbounded), *_cost(result.rounds, token_bytes)
         print_table([f"Check of {name}", "Result", "Target", "Met"], checks)
+    if len(caches) > 1:
+        headings = ["Against a rival", *caches]
+        print_table(headings, zip(_RIVALRY, *map(_rivalry, caches.values()), strict=True))
+
+
+def _rivalry(result: Result) -> list[str]:
+    ours, theirs = zip(*result.rounds, strict=True)
+    our_cpu = [sum(run.server_cpu) + run.cache_cpu for run in ours]
+    added = added_share(our_cpu, [sum(run.server_cpu) for run in theirs])
+    return [
+        _milliseconds(np.median(result.hits)),
+        _interval(added),
+        f"{_hits(result.conversations):,}",
+    ]
 
 
 def _row(traffic: str, cache: str, run: Run) -> list[str]:
@@ -75,7 +97,10 @@ def _cost(rounds: Sequence[Sequence[Run]], token_bytes: int) -> Iterator[list[st
             _interval(added_share(*their_cpu.T)),
         ),
         ("The cache's own CPU time, against those servers'", f"{cache:.2%}"),
-        ("KV that it stored meanwhile, against the prompts'", f"{stored:.0%}"),
+        (
+            "KV that it stored meanwhile, against the prompts'",
+            f"{stored:.0%}" if stored else "not known",
+        ),
     ):
         yield [check, result, "", ""]
 

@@ -27,7 +27,7 @@ from ucmd import Client
 from ucmd.ctl.private_daemon import private_daemon
 
 LAYERS, BLOCK_TOKENS, BLOCK_BYTES, REQUESTS = 32, 32, 512 << 10, 64
-MAX_HOOK_SHARE, MIN_TRANSFER_SHARE = 0.25, 0.8
+MAX_HOOK_SHARE, MIN_TRANSFER_SHARE = 0.1, 0.8
 _POLL_SECONDS = 0.001  # vLLM's engine loop sleeps this long while it only waits for a load.
 
 
@@ -88,6 +88,7 @@ class Engine:
 
     def step_without_model(self) -> Any:
         orders = self.scheduler.schedule()
+        self.runner.kv_connector.handle_preemptions(orders)
         return orders, self.runner.kv_connector.no_forward(orders)
 
     def add(self, prompt: list[int]) -> float:

@@ -1,13 +1,12 @@
 """Derives the namespace from the engine's weights, settings and pools."""
 
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import psutil
-from sglang.srt.distributed.communication_op import control_request_all_gather_object
-from sglang.srt.model_loader.loader import loaded_checkpoint_files
+import torch
+from sglang.srt.distributed import communication_op
+from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_context, process_model_config
 
 from ucmd import Namespace
@@ -19,8 +18,6 @@ from ucmd.engine_shims.common.identity import (
 )
 from ucmd.engine_shims.sglang import plugin
 from ucmd.engine_shims.sglang.parts import parts_of
-from ucmd.engine_shims.sglang.pools import Pool
-from ucmd.engine_shims.sglang.ranks import Ranks
 from ucmd.engine_shims.sglang.settings import flag, setting
 from ucmd.ipc.faults import log
 
@@ -38,36 +35,31 @@ _UNSEEN_ROUTES = (
 )
 _SIGNS_OF_AN_UPDATE = {"model_path", "weight_version"}
 
-_identities: "WeakKeyDictionary[Any, Identity]" = WeakKeyDictionary()
-
-
-def identity_of(
-    params: Any, pools: Mapping[str, Pool], ranks: Ranks, fixed_weights: bool
-) -> "Identity":
-    """It outlives a linker that is detached, so that it goes on hearing of updates."""
-    engine = params.token_to_kv_pool_allocator
-    if identity := _identities.get(engine):
-        identity.cache_was_flushed()  # For all that is known: a detached linker is told nothing.
-    else:
-        identity = _identities[engine] = Identity(params, pools, ranks, fixed_weights)
-        plugin.identities.add(identity)
-    return identity
-
 
 class Identity(EngineIdentity):
     """Every rank makes the same calls in the same order, so they change namespace together."""
 
     def __init__(
-        self, params: Any, pools: Mapping[str, Pool], ranks: Ranks, fixed_weights: bool
+        self,
+        secret: str,
+        fixed_weights: bool,
+        device: torch.device,
+        has_fp8_kv: bool,
+        may_share_again: bool = True,
     ) -> None:
         model, since = process_model_config(), _started_at()
-        parts = parts_of(model, pools)
+        parts = parts_of(model, device, has_fp8_kv)
         parts.unknown = parts.unknown or _why_unknown(fixed_weights)
         source = getattr(model, "model_weights", model.model_path)
         sources: dict[str, tuple[str, str | None]] = {}
         if model.model_path != setting("model_path"):  # An adapter that is merged into its base.
             sources["checkpoint"] = setting("model_path"), setting("revision")
-        self._is_one_checkpoint = not (sources or parts.files)
+        if setting("speculative_draft_model_path") not in (None, setting("model_path")):
+            draft = "speculative_draft_model_path", "speculative_draft_model_revision"
+            sources["draft"] = setting(draft[0]), setting(draft[1])
+        if algorithm := setting("speculative_algorithm"):
+            parts.add("speculation", str(algorithm))
+        self._may_share_again = may_share_again and not (sources or parts.files)
         # Hashes tell these adapters apart by name and path alone. One loaded later has a random id.
         adapters = {each.lora_id: each.lora_path for each in setting("lora_paths") or ()}
         sources |= {f"adapter {name}": (path, None) for name, path in adapters.items()}
@@ -82,19 +74,15 @@ class Identity(EngineIdentity):
             weights=[] if parts.unknown else [_fingerprint(source, model.revision, since)],
             files=files,
             started_at=since,
-            secret=ranks.secret,
+            secret=secret,
             log=log,
         )
         self.adapter_ids = tuple(adapters)
         self._fixed_weights = fixed_weights
         self._signs = 0
-        self.unshared = self.set_layout(
-            params.page_size,
-            ranks.layouts,
-            [pool.window for pool in pools.values()],
-            {name: pool.packing for name, pool in pools.items()},
-        )
-        self.wait_briefly()
+        plugin.identities.add(self)
+        if plugin.has_seen_an_update():  # It is being attached to a running server.
+            self.weights_will_change()
 
     def namespace(self) -> Namespace | None:
         """None until the weights are fingerprinted."""
@@ -120,8 +108,10 @@ class Identity(EngineIdentity):
 
     def weights_were_read(self, update: Any, succeeded: bool, began: float) -> None:
         """A collective, after an update from disk. One that is to flush fails unless it has."""
-        is_whole = update.load_format in (None, setting("load_format")) and self._is_one_checkpoint
-        if all(control_request_all_gather_object(succeeded and update.flush_cache and is_whole)):
+        if not self._may_share_again:
+            return
+        is_whole = succeeded and update.load_format in (None, setting("load_format"))
+        if all(communication_op.control_request_all_gather_object(is_whole and update.flush_cache)):
             self._signs = _count_signs()
             revision = process_model_config().revision
             self.reload_weights([_fingerprint(update.model_path, revision, began)])
@@ -161,8 +151,9 @@ def _why_unknown(fixed_weights: bool) -> str | None:
 
 
 def _fingerprint(source: str, revision: str | None, since: float) -> Future[str]:
-    """SGLang's usual loader records the folder that it read, wherever it found it."""
-    folder, _ = loaded_checkpoint_files(source, revision) or (source, ())
+    """From 1.0, SGLang's usual loader records the folder that it read, wherever it found it."""
+    recorded = getattr(loader, "loaded_checkpoint_files", lambda *_: None)
+    folder, _ = recorded(source, revision) or (source, ())
     return fingerprint_in_background(
         folder, revision, hub_cache=setting("download_dir"), unchanged_since=since
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
@@ -18,13 +18,13 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
 
 from ucmd import Client, KVCache, Namespace
 from ucmd.engine_shims.common.options import CommonOptions
-from ucmd.engine_shims.sglang.identity import identity_of
+from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.lookup import Lookup, patience
-from ucmd.engine_shims.sglang.pools import pools_of
-from ucmd.engine_shims.sglang.ranks import meet_ranks
+from ucmd.engine_shims.sglang.pools import Pool, pools_of
+from ucmd.engine_shims.sglang.ranks import Ranks, meet_ranks
 from ucmd.engine_shims.sglang.requests import Requests, as_keys
 from ucmd.engine_shims.sglang.settings import (
-    check_settings,
+    check_linker_settings,
     keep_every_window,
     setting,
     task_of,
@@ -58,21 +58,22 @@ class UcmdLinker(UnifiedCacheLinker):
         forward_stream: Any = None,
     ) -> None:
         options = CommonOptions.read(extra_config)
-        check_settings(params.page_size)
+        check_linker_settings(params.page_size)
         self.pools = pools_of(params, components)
-        if "swa" in self.pools:
+        sources = {pool.source for pool in self.pools.values()}
+        if "swa" in sources:
             keep_every_window()
         self.forward_stream = forward_stream
         self.layer_done_counter = LayerWiseLoadCounter(0)
         # SGLang does not wait for a publication before it gives its KV memory up.
-        self.publishes_inserted_kv = len(self.pools) > 1 and not setting("enable_memory_saver")
+        self.publishes_inserted_kv = len(sources) > 1 and not setting("enable_memory_saver")
         ranks = meet_ranks(params, list(self.pools.values()))
         self._shards = ranks.own
         self._task = options.task
         self._offloaded_task: dict[str, str | None] = {}  # By the last page of the latest offload.
-        self._identity = identity_of(params, self.pools, ranks, options.fixed_weights)
+        self._identity, unshared = _identify(params, self.pools, ranks, options.fixed_weights)
         self._client = Client()
-        self._bind(self._identity.unshared)  # A bad layout fails now, and a GPU is set up now.
+        self._bind(unshared)  # A bad layout fails now, and a GPU is set up now.
         device = next(iter(self.pools.values())).tensors[0].device
         self._device = torch.get_device_module(device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
@@ -83,7 +84,7 @@ class UcmdLinker(UnifiedCacheLinker):
         self._lookups: WeakSet[Lookup] = WeakSet()
         self._unfinished: set[Future[bool]] = set()
         self._offloads: deque[Future[bool]] = deque()
-        self._requests = Requests(params.page_size, options.task, ranks.secret)
+        self._requests = Requests(params.page_size, params.is_eagle, options.task, ranks.secret)
         self._hold: int | None = None  # Of the latest lookup, until a load takes it over.
         self._offloading: tuple[Any, Sequence[Any]] = None, ()  # The tree, and its nodes.
         self._has_failed = False
@@ -286,8 +287,8 @@ class UcmdLinker(UnifiedCacheLinker):
         """A window or a state has slots only for the last pages, if for any."""
         slots = {transfer.name: transfer.device_indices for transfer in transfers}
         tails = [
-            pool.block_ids(slots[name]) if name in slots else []
-            for name, pool in self.pools.items()
+            pool.block_ids(slots[pool.source]) if pool.source in slots else []
+            for pool in self.pools.values()
         ]
         return [[*[None] * (pages - len(tail)), *tail] for tail in tails]
 
@@ -297,6 +298,27 @@ class UcmdLinker(UnifiedCacheLinker):
         wait([future for future in self._unfinished.copy() if not future.cancel()])
         self._offloads.clear()
         self._caches[0].release(self._hold)
+
+
+_identities: "WeakKeyDictionary[Any, tuple[Identity, Namespace]]" = WeakKeyDictionary()
+
+
+def _identify(
+    params: Any, pools: Mapping[str, Pool], ranks: Ranks, fixed_weights: bool
+) -> tuple[Identity, Namespace]:
+    """An identity outlives a linker that is detached, so that it goes on hearing of updates."""
+    engine = params.token_to_kv_pool_allocator
+    if known := _identities.get(engine):
+        known[0].cache_was_flushed()  # For all that is known: a detached linker is told nothing.
+        return known
+    device = next(iter(pools.values())).tensors[0].device
+    packing = {name: pool.packing for name, pool in pools.items()}
+    identity = Identity(ranks.secret, fixed_weights, device, "float8" in str(packing))
+    windows = [pool.window for pool in pools.values()]
+    unshared = identity.set_layout(params.page_size, ranks.layouts, windows, packing)
+    identity.wait_briefly()
+    _identities[engine] = identity, unshared
+    return identity, unshared
 
 
 def _hashes(transfers: Sequence[Any]) -> list[str]:

@@ -16,7 +16,6 @@ from ucmd.engine_shims.common.effects import Setting
 from ucmd.engine_shims.common.parts import PROVENANCE, Parts, processor_of
 from ucmd.engine_shims.sglang.contract import VERSION
 from ucmd.engine_shims.sglang.effects import SETTINGS, VARIABLES
-from ucmd.engine_shims.sglang.pools import Pool
 from ucmd.engine_shims.sglang.settings import setting
 
 # Every namespace has these, even at their defaults. Changing the list would change every digest.
@@ -37,7 +36,7 @@ _PICKED = (
 )
 
 
-def parts_of(model: Any, pools: Mapping[str, Pool]) -> Parts:
+def parts_of(model: Any, device: torch.device, has_fp8_kv: bool) -> Parts:
     parts, config = Parts(), model.hf_config.to_dict()
     deterministic = bool(
         setting("enable_deterministic_inference") or setting("rl_on_policy_target")
@@ -47,8 +46,8 @@ def parts_of(model: Any, pools: Mapping[str, Pool]) -> Parts:
     allowed = [name.strip() for name in envs.SGLANG_PLUGINS.get().split(",") if name.strip()]
     parts.add_plugins("sglang.srt.plugins", allowed or None, "sglang")
     if deterministic:
-        parts.add_hardware(processor_of(next(iter(pools.values())).tensors[0].device))
-    uses_fp8 = any("float8" in pool.packing for pool in pools.values()) or "index_topk" in config
+        parts.add_hardware(processor_of(device))
+    uses_fp8 = has_fp8_kv or "index_topk" in config
     if (uses_fp8 or model.quantization) and is_fp8_fnuz():
         parts.add_fp8_format(torch.float8_e4m3fnuz)
     parts.add("engine", f"SGLang {VERSION}")

@@ -1,6 +1,6 @@
-"""Tells the linker what SGLang's interface for linkers does not, through SGLang's own hooks.
+"""Tells the linker and the storage backend what their interfaces do not, through SGLang's own hooks.
 
-In a process that has no ucmd linker, the hooks do nothing.
+In a process that has neither, the hooks do nothing.
 """
 
 import inspect
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _WRAPPER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
-_REQUEST = "sglang.srt.managers.req.Req"
+_CONTROLLER = "sglang.srt.managers.cache_controller.HiCacheController"
+_REQUESTS = "sglang.srt.managers.req.Req", "sglang.srt.managers.schedule_batch.Req"  # 1.0, 0.5
 
 # Any other public method of the updater is taken to write to the weights.
 _LEAVE_WEIGHTS_ALONE = {
@@ -27,16 +28,16 @@ _READING_CHECKS = ("checksum", "raw_checksum", "snapshot", "compare")
 
 identities: "WeakSet[Identity]" = WeakSet()
 _targets: list[str] = []
+_updates: list[bool] = []
 
 
 def register() -> None:
     """SGLang calls it, as the entry point `ucmd` of `sglang.srt.plugins`."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    try:
-        updater, *_ = map(resolve_name, (_UPDATER, f"{_WRAPPER}.prefetch", _REQUEST))
-    except (ImportError, AttributeError):
-        return  # A version that the linker refuses, if anyone asks for it.
+    updater, request = _find(_UPDATER), next(filter(_find, _REQUESTS), None)
+    if not (updater and request and _find(_CONTROLLER)):
+        return  # A version that ucmd refuses, if anyone asks for it.
     methods = {
         name for name, _ in inspect.getmembers(updater, inspect.isfunction) if name[0] != "_"
     }
@@ -45,11 +46,13 @@ def register() -> None:
         f"{_UPDATER}.update_weights_from_disk": _reload,
         f"{_UPDATER}.check_weights": _check,
         f"{_UPDATER}.release_memory_occupation": _release_memory,
-        f"{_WRAPPER}.prefetch": _enqueue,
-        f"{_WRAPPER}.offload_nodes": _offload,
-        f"{_WRAPPER}.release_request": _release_request,
-        f"{_REQUEST}.__init__": _make_request,
+        f"{_CONTROLLER}.reset": _reset_hicache,
+        f"{request}.__init__": _make_request,
     }
+    if _find(f"{_WRAPPER}.prefetch"):
+        hooks[f"{_WRAPPER}.prefetch"] = _enqueue
+        hooks[f"{_WRAPPER}.offload_nodes"] = _offload
+        hooks[f"{_WRAPPER}.release_request"] = _release_request
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
     _targets[:] = hooks
@@ -62,8 +65,20 @@ def is_loaded() -> bool:
     return bool(_targets) and HookRegistry._patched.issuperset(_targets)
 
 
+def has_seen_an_update() -> bool:
+    return bool(_updates)
+
+
+def _find(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
 def _update(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Whatever becomes of the update, for one that fails may have written some of the weights."""
+    _updates[:] = [True]
     for identity in identities:
         identity.weights_will_change()
     return original(*arguments, **keywords)
@@ -88,6 +103,12 @@ def _release_memory(original: Callable[..., Any], updater: Any, recv_req: Any) -
         for identity in identities:
             identity.weights_will_be_released()
     return original(updater, recv_req)
+
+
+def _reset_hicache(original: Callable[..., Any], controller: Any) -> Any:
+    if flushed := getattr(getattr(controller, "storage_backend", None), "ucmd_flushed", None):
+        flushed()
+    return original(controller)
 
 
 def _enqueue(original: Callable[..., Any], wrapper: Any, req: Any) -> Any:

@@ -1,13 +1,15 @@
 """Views SGLang's device pools as the client's groups, with the page as dimension 0."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.device_pool_info import KVBufferLayout
+from sglang.srt.mem_cache.hybrid_cache.linker_pool_assembler import resolve_hybrid_device_pool_group
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
+from ucmd.engine_shims.common.versions import UnsupportedEngine
 from ucmd.engine_shims.sglang.settings import refuse
 
 # Pools are recognised by their exact class: a subclass may keep state that these views leave out.
@@ -21,8 +23,11 @@ class Pool(NamedTuple):
     page_slots: int  # How many of SGLang's indices make one block.
     replicated: bool  # Every tensor-parallel rank holds the same bytes.
     packing: str  # What the tensors' own dtypes and shapes do not tell.
+    source: str = "kv"  # The name of the transfer whose slots it shares.
+    translate: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def block_ids(self, indices: torch.Tensor) -> list[int]:
+        indices = self.translate(indices) if self.translate else indices
         pages = indices.cpu().numpy().reshape(-1, self.page_slots)
         ids, offsets = divmod(pages, self.page_slots)
         if (ids != ids[:, :1]).any() or (offsets != range(self.page_slots)).any():
@@ -31,22 +36,65 @@ class Pool(NamedTuple):
 
 
 def pools_of(params: Any, components: Collection[Any]) -> dict[str, Pool]:
-    """The pools that the tree keeps prefixes in, by the name that its transfers give them."""
-    allocator, page = params.token_to_kv_pool_allocator, params.page_size
-    cache = allocator.get_kvcache()
+    """The pools that the tree keeps prefixes in. SGLang's resolver lacks the commonest kinds."""
     kinds = {component.name for component in components}
     if unknown := sorted(kinds - {"FULL", "SWA", "MAMBA"}):
         refuse(f"the cache component {unknown[0]}")
+    try:
+        return _common_pools(params, kinds)
+    except UnsupportedEngine as refusal:
+        try:
+            return _resolved_pools(params, components)
+        except (ValueError, NotImplementedError, AssertionError) as error:
+            raise refusal from error
+
+
+def _common_pools(params: Any, kinds: Collection[str]) -> dict[str, Pool]:
+    allocator, page = params.token_to_kv_pool_allocator, params.page_size
+    cache = allocator.get_kvcache()
     if ("SWA" in kinds) != (type(cache) is SWAKVPool):
         refuse(f"{type(cache).__name__} with the components {' and '.join(sorted(kinds))}")
     full = cache.full_kv_pool if type(cache) in _COMPOSITES else cache
     pools = {"kv": _attention(full, page, None)}
     if "SWA" in kinds:
-        (tokens,) = (slot.window for slot in params.tree_slots if slot.component == "SWA")
-        pools["swa"] = _attention(cache.swa_kv_pool, page, -(-tokens // page))
+        pools["swa"] = _attention(cache.swa_kv_pool, page, _window(params))._replace(source="swa")
     if "MAMBA" in kinds:
         pools["mamba"] = _recurrent(allocator.state)
+    if params.mtp_draft_mamba_pools or ("SWA" in kinds and params.mtp_draft_device_pools):
+        refuse("a draft model with windows or recurrent layers", "drop --speculative-algorithm")
+    drafts = [*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools]
+    pools |= {f"draft {n + 1}": _attention(draft, page, None) for n, draft in enumerate(drafts)}
     return {name: pool for name, pool in pools.items() if pool.tensors}
+
+
+def _resolved_pools(params: Any, components: Collection[Any]) -> dict[str, Pool]:
+    cache = params.token_to_kv_pool_allocator.get_kvcache()
+    group = resolve_hybrid_device_pool_group(
+        kvcache=cache, page_size=params.page_size, params=params, components=set(components)
+    )
+    pools = {}
+    for entry in group.entries:
+        source, is_draft = str(entry.indices_from_pool), "draft" in str(entry.name)
+        tensors = entry.kv_buffer
+        if entry._row_span > 1:
+            tensors = [_paged(buffer, entry.page_size) for buffer in tensors]
+        pages = min(map(len, tensors))
+        # SGLang looks for its own names among a linker's pools, and loads "draft" layer by layer.
+        pools[f"{entry.name} 1" if is_draft else str(entry.name)] = Pool(
+            [tensor[:pages] for tensor in tensors],
+            None if source == "kv" else 1 if source == "mamba" else _window(params),
+            entry.page_size,
+            entry.tp_replicated or (group.rank_replicated and not is_draft),
+            f"{type(cache).__name__} {getattr(entry.device_pool, 'dtype', None)}",
+            source,
+            entry.translate_indices,
+        )
+    return pools
+
+
+def _window(params: Any) -> int:
+    (tokens,) = (slot.window for slot in params.tree_slots if slot.component == "SWA")
+    return int(-(-tokens // params.page_size))
 
 
 def _attention(pool: Any, page: int, window: int | None) -> Pool:
@@ -85,4 +133,4 @@ def _recurrent(state: Any) -> Pool:
         refuse("a model with side states beside its Mamba state")
     (info,) = (info.buffer_info for info in state.pool.get_device_pool_infos())
     by_layer = (info.temporal, *info.conv)  # A model with only convolutions has an empty first.
-    return Pool([t.transpose(0, 1) for t in by_layer if t.numel()], 1, 1, False, "state")
+    return Pool([t.transpose(0, 1) for t in by_layer if t.numel()], 1, 1, False, "state", "mamba")

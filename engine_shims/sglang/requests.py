@@ -26,8 +26,9 @@ class _Open:
 class Requests:
     """SGLang shows a linker only the pages that its tree lacks. The plug-in shows the request."""
 
-    def __init__(self, page_tokens: int, task: str, secret: str) -> None:
+    def __init__(self, page_tokens: int, hashes_pairs: bool, task: str, secret: str) -> None:
         self._page_tokens = page_tokens
+        self._hashes_pairs = hashes_pairs  # An EAGLE draft's KV depends on the next token.
         self._task = task
         # Every rank gets the same requests in the same order, so the daemon counts each once.
         self._ids = itertools.count(int(secret[:15], 16) * 2 + 1, 2)
@@ -88,7 +89,9 @@ class Requests:
 
     def _hashes(self, req: Any, tokens: Any, start: int, parent: str | None) -> list[str]:
         size = self._page_tokens
-        key = RadixKey.from_req(req, tokens).page_aligned(size)[start * size :]
+        key = RadixKey.from_req(req, tokens, is_bigram=self._hashes_pairs).page_aligned(size)[
+            start * size :
+        ]
         return get_storage_hash_str(key, parent, page_size=size) if len(key) else []
 
     def _match(self, kv: KVCache, req: Any, start: int, limit: int) -> Match:

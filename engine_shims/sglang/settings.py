@@ -11,20 +11,21 @@ from ucmd.ipc.faults import log
 
 _TASK_PREFIX = "ucmd_task="
 _SMALLEST_GOOD_PAGE = 16
-_UNLINK = "start SGLang without --enable-unified-cache-external-linker"
+_UNLINK = "start SGLang without ucmd"
 
 # Each setting that is refused unless it is off, or is a size of 1.
 _REFUSED = {
-    "speculative_algorithm": "speculative decoding",
-    "pp_size": "pipeline parallelism",
-    "attn_cp_size": "context parallelism",
-    "enable_prefill_cp": "prefill context parallelism",
     "dcp_size": "decode context parallelism",
     "enable_kv_cache_sharding": "a KV cache sharded by page",
     "enable_unified_memory": "unified memory",
     "enable_int8_mamba_checkpoint": "int8 Mamba checkpoints",
     "enable_hisparse": "HiSparse",
     "dllm_algorithm": "diffusion models",
+}
+_ONLY_THROUGH_HICACHE = {
+    "pp_size": "pipeline parallelism",
+    "attn_cp_size": "context parallelism",
+    "enable_prefill_cp": "prefill context parallelism",
 }
 
 
@@ -36,8 +37,9 @@ def task_of(session_id: str | None, default: str) -> str:
 
 
 def setting(name: str) -> Any:
-    """A server argument as SGLang has resolved it."""
-    return get_context().config_leaf(name)
+    """A server argument as SGLang has resolved it. None if this release does not have it."""
+    context = get_context()
+    return context.config_leaf(name) if hasattr(context.server_args, name) else None
 
 
 def flag(name: str) -> str:
@@ -48,11 +50,22 @@ def refuse(what: str, remedy: str = _UNLINK) -> NoReturn:
     raise UnsupportedEngine(f"ucmd does not support {what}; {remedy}")
 
 
-def check_settings(page_tokens: int) -> None:
+def check_storage_settings() -> None:
     for name, what in _REFUSED.items():
-        value = setting(name)
-        if value > 1 if name.endswith("_size") else value:
+        if _is_on(name):
             refuse(what, f"drop {flag(name)}")
+
+
+def _is_on(name: str) -> bool:
+    value = setting(name)
+    return bool(value and (not name.endswith("_size") or value > 1))
+
+
+def check_linker_settings(page_tokens: int) -> None:
+    check_storage_settings()
+    for name, what in _ONLY_THROUGH_HICACHE.items():
+        if _is_on(name):
+            refuse(f"{what} through its linker", f"use UcmdStorage, or drop {flag(name)}")
     config = setting("unified_cache_external_linker_config") or {}
     if config.get("prefetch_async_lookup") is False:
         log.warning("with prefetch_async_lookup off, ucmd does not ask its shared stores")

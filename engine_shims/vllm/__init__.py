@@ -12,7 +12,8 @@ def register() -> None:
     """Tells vLLM the connector's name. Nothing more is imported unless an engine asks for it."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    KVConnectorFactory.register_connector("ucmd", __name__, _CLASS)
+    for name in ("ucmd", _CLASS):  # MultiConnector finds a child's statistics by its class's name.
+        KVConnectorFactory.register_connector(name, __name__, _CLASS)
 
 
 def __getattr__(name: str) -> Any:

@@ -122,6 +122,9 @@ class UcmdConnector(KVConnectorBase_V1, SupportsHMA):
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         self._worker.before_forward(kv_connector_metadata)
 
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """With none bound, vLLM spares every layer its two calls."""
+
     def wait_for_save(self) -> None:
         self._worker.after_forward()
 

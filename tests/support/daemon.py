@@ -1,6 +1,7 @@
 """A real daemon in a process of its own."""
 
 import contextlib
+import mmap
 import os
 import signal
 import subprocess
@@ -82,6 +83,13 @@ class Daemon:
         """Its files in /dev/shm, whether it is alive or not."""
         stem = NamedSegments(self.socket).lock_prefix
         return sorted(stem.parent.glob(stem.name.replace("lock-", "*")))
+
+    def zero_every_block(self):
+        """For controls: a comparison that passes on these blocks proves nothing."""
+        for arena in (path for path in self.segments() if "-arena" in path.name):
+            with open(arena, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+                for _ in range(len(memory) >> 20):
+                    memory.write(bytes(1 << 20))
 
     def crash_and_restart(self):
         self.end(signal.SIGKILL)

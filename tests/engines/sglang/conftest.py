@@ -1,7 +1,6 @@
 import pytest
 
 from engines.sglang.models import save_model
-from engines.sglang.tree import Tree
 
 
 @pytest.fixture(scope="session")
@@ -11,6 +10,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def start_tree(daemon, model, cleanups):
+    from engines.sglang.tree import Tree  # SGLang 0.5 lacks what it imports.
+
     def start(kind="full", model=model, socket=daemon.socket, **options):
         tree = Tree(socket, model, kind, **options)
         cleanups.callback(tree.close)

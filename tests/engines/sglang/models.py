@@ -7,6 +7,12 @@ import transformers
 PAGE = 16
 WINDOW = 40
 LINKER = {"linker": "UcmdLinker", "linker_module_path": "ucmd.engine_shims.sglang"}
+STORAGE = {
+    "backend_name": "ucmd",
+    "module_path": "ucmd.engine_shims.sglang",
+    "class_name": "UcmdStorage",
+    "hicache_storage_pass_prefix_keys": True,
+}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import requests
 
-from engines.sglang.models import LINKER, PAGE
+from engines.sglang.models import LINKER, PAGE, STORAGE
 from support.daemon import eventually
 
 # torch_native is faster, but it reads a sliding window at the slots of the full-attention pool.
@@ -22,6 +22,26 @@ ON_CPU = (
     *("--skip-tokenizer-init", "--skip-server-warmup", "--grammar-backend", "none"),
     *("--triton-attention-num-kv-splits", "1", "--sleep-on-idle"),
 )
+
+
+def linker(options):
+    return [
+        "--enable-unified-cache-external-linker",
+        *("--unified-cache-external-linker-backend", "dynamic"),
+        "--unified-cache-external-linker-config",
+        json.dumps(LINKER | {"linker_extra_config": options}),
+    ]
+
+
+def hicache(options):
+    return [
+        *("--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"),
+        *("--hicache-storage-prefetch-policy", "wait_complete"),
+        # The only copy that cpu/site has a stand-in for.
+        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+        "--hicache-storage-backend-extra-config",
+        json.dumps(STORAGE | {"prefetch_threshold": PAGE} | options),
+    ]
 
 
 class Reply(NamedTuple):
@@ -35,7 +55,7 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, daemon, model, log, *flags, env=None, **options):
+    def __init__(self, daemon, model, log, *flags, env=None, through=linker, **options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url, self._log = f"http://127.0.0.1:{port}", log
@@ -45,10 +65,7 @@ class Server:
             *(sys.executable, "-m", "sglang.launch_server", "--model-path", model),
             *("--host", "127.0.0.1", "--port", port, "--page-size", PAGE, *ON_CPU, *flags),
             *("--admin-api-key", self._admin_key),
-            "--enable-unified-cache-external-linker",
-            *("--unified-cache-external-linker-backend", "dynamic"),
-            "--unified-cache-external-linker-config",
-            json.dumps(LINKER | {"linker_extra_config": options}),
+            *through(options),
         ]
         with log.open("w") as output:
             self._process = subprocess.Popen(

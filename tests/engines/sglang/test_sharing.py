@@ -31,7 +31,22 @@ def test_a_second_process_with_other_pools_gets_identical_tensors(
     assert start_child(load_every_kind, daemon.socket, model).receive() == dict.fromkeys(KINDS, 192)
 
 
-@pytest.mark.parametrize("kind", ["full", "swa", "mamba"])
+def test_deepseek_v4s_pools_load_through_sglangs_resolver(start_tree, daemon):
+    start_tree("v4", page=256).compute(prompt(600))
+    reader = start_tree("v4", page=256)
+    reader.compute(prompt(256, seed=1))
+    assert reader.hit(prompt(600)) == 512
+    daemon.zero_every_block()
+    with pytest.raises(AssertionError, match="wrong bytes"):
+        start_tree("v4", page=256).hit(prompt(600))
+
+
+def test_a_drafts_page_misses_if_the_token_after_it_differs(start_tree):
+    start_tree("full+draft").compute(prompt(100))
+    assert start_tree("full+draft").hit(prompt(64) + prompt(30, seed=1)) == 48
+
+
+@pytest.mark.parametrize("kind", ["full", "swa", "mamba", "full+draft"])
 def test_zeroed_blocks_fail_the_comparison(start_tree, monkeypatch, kind):
     writer, store = start_tree(kind), KVCache.store
 

@@ -3,6 +3,7 @@
 There is no model. What a token "computes" is bytes that follow from the tokens up to it.
 """
 
+import ctypes
 import itertools
 import os
 import time
@@ -19,6 +20,8 @@ from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.hybrid_cache import linker_pool_assembler
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -33,7 +36,7 @@ from support.daemon import eventually
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
 HEADS = {"head_num": 2, "head_dim": 8}
 LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8}
-KINDS = ["full", "hnd", "mla", "dsa", "swa", "mamba", "mla+mamba"]
+KINDS = ["full", "hnd", "mla", "dsa", "swa", "mamba", "mla+mamba", "full+draft", "mla+draft"]
 
 
 def make_pools(kind, size, page, dtype):
@@ -44,6 +47,23 @@ def make_pools(kind, size, page, dtype):
     if kind == "swa":
         layers = {"swa_attention_layer_ids": [0, 2], "full_attention_layer_ids": [1]}
         cache = SWAKVPool(size_swa=size, **layers, **pool, **HEADS)
+        return requests, SWATokenToKVPoolAllocator(size, size, page, dtype, "cpu", cache, False)
+    if kind == "v4":
+        sizes = {"swa_size": size, "c4_size": size // 4, "c128_size": size // 128}
+        sizes |= {"c4_state_pool_size": size, "c128_state_pool_size": size, "max_num_reqs": 4}
+        cache = DeepSeekV4TokenToKVPool(
+            page_size=page,
+            swa_page_size=page,
+            dtype=torch.float8_e4m3fn,
+            c4_state_dtype=torch.float32,
+            c128_state_dtype=torch.float32,
+            qk_nope_head_dim=448,
+            qk_rope_head_dim=64,
+            indexer_head_dim=128,
+            layer_num=2,
+            compression_ratios=[4, 128],
+            **sizes | ON_CPU,
+        )
         return requests, SWATokenToKVPoolAllocator(size, size, page, dtype, "cpu", cache, False)
     if "mamba" in kind:
         shape = Mamba2StateShape.create(
@@ -69,7 +89,7 @@ def make_pools(kind, size, page, dtype):
             use_mla="mla" in kind,
             **pool | HEADS | LATENT,
         )
-    elif kind == "mla":
+    elif kind in ("mla", "mla+draft"):
         cache = memory_pool.MLATokenToKVPool(layer_num=2, **pool, **LATENT)
     elif kind == "dsa":
         indexer = {"index_head_dim": 128, "kv_cache_dim": 24}
@@ -116,12 +136,17 @@ class Tree:
         )
         arguments = self._settings.install()
         self.requests, self.allocator = make_pools(kind, size, page, dtype)
-        params = CacheInitParams(
+        self.has_window, self.drafts = kind in ("swa", "v4"), ()
+        if "draft" in kind:  # As EAGLE's, whose KV depends on the next token too.
+            self.drafts = (make_pools("full", size, page, dtype)[1].get_kvcache(),)
+        self.params = params = CacheInitParams(
+            is_eagle=bool(self.drafts),
+            sidecar_draft_device_pools=self.drafts,
             disable=False,
             req_to_token_pool=self.requests,
             token_to_kv_pool_allocator=self.allocator,
             page_size=page,
-            sliding_window_size=WINDOW if kind == "swa" else None,
+            sliding_window_size=WINDOW if self.has_window else None,
             enable_mamba_extra_buffer="mamba" in kind,
             tp_cache_group=group,
         )
@@ -132,7 +157,7 @@ class Tree:
         context = TreeCacheBuildContext(
             arguments,
             params,
-            kind == "swa",
+            self.has_window,
             "mamba" in kind,
             False,
             False,
@@ -157,10 +182,12 @@ class Tree:
 
     def compute(self, tokens, settle=True, session_id=None, **request):
         """Puts the whole pages of `tokens` in the tree, as a prefill or a finished request does."""
-        tokens = tokens[: len(tokens) // self.page * self.page]
-        key = RadixKey.from_req(self._request(tokens, **request), array("q", tokens))
+        req = self._request(tokens, **request)
+        key = RadixKey.from_req(req, array("q", tokens), is_bigram=bool(self.drafts))
+        key = key.page_aligned(self.page)
+        tokens = tokens[: len(key)]
         state, evicted = None, {}
-        if self.kind == "swa":
+        if self.has_window:
             slots = self.allocator.full_attn_allocator.alloc(len(tokens))
             kept = self.allocator.swa_attn_allocator.alloc(self._window(tokens))
             self.cache.kv_storage().bind_window("swa", slots[-len(kept) :], kept)
@@ -228,8 +255,13 @@ class Tree:
     def _contents(self, tokens, slots, state):
         """Each part of the pools that belongs to `tokens`, as bytes, and what it should hold."""
         cache = self.allocator.get_kvcache()
-        places = list(self._pages(getattr(cache, "full_kv_pool", cache), slots, 0))
+        if self.kind == "v4":
+            places = list(self._resolved_pages(cache, tokens, slots))
+        else:
+            places = list(self._pages(getattr(cache, "full_kv_pool", cache), slots, 0))
         shared = len(places) if "mla" in self.kind else 0
+        for draft in self.drafts:
+            places += [(end, f"draft {n}", view) for end, n, view in self._pages(draft, slots, 0)]
         if self.kind == "swa":
             start = len(tokens) - self._window(tokens)
             window = cache.full_to_swa_index_mapping[slots[start:]]
@@ -243,6 +275,26 @@ class Tree:
             seed = f"{tokens[:end]} {name} {number >= shared and self.rank}"
             content = bytearray(shake_128(seed.encode()).digest(place.numel()))
             yield place, torch.frombuffer(content, dtype=torch.uint8).view(place.shape)
+
+    def _resolved_pages(self, cache, tokens, slots):
+        """By the addresses that SGLang gives its own linkers."""
+        group = linker_pool_assembler.resolve_hybrid_device_pool_group(
+            kvcache=cache,
+            page_size=self.page,
+            params=self.params,
+            components={ComponentType.FULL, ComponentType.SWA},
+        )
+        for entry in group.entries:
+            is_window = entry.indices_from_pool == "swa"
+            start = len(tokens) - self._window(tokens) if is_window else 0
+            for at in range(start, len(tokens), self.page):
+                page = slots[at : at + self.page]
+                page = cache.full_to_swa_index_mapping[page] if is_window else page
+                pieces = zip(*entry.get_page_buffer_meta(page), strict=True)
+                for number, (address, size) in enumerate(pieces):
+                    memory = (ctypes.c_uint8 * size).from_address(address)
+                    view = torch.frombuffer(memory, dtype=torch.uint8)
+                    yield at + self.page, f"{entry.name} {number}", view
 
     def _pages(self, pool, slots, start):
         """(tokens up to its end, name, view) for each page of each buffer."""

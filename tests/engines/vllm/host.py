@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import mmap
 import tempfile
 from pathlib import Path
 
@@ -36,8 +35,4 @@ class Host(contextlib.ExitStack):
         return self.daemon.stats()["traffic"][name]
 
     def zero_every_block(self):
-        """For controls: a comparison that passes on these blocks proves nothing."""
-        (arena,) = (path for path in self.daemon.segments() if "-arena" in path.name)
-        with open(arena, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
-            for _ in range(len(memory) >> 20):
-                memory.write(bytes(1 << 20))
+        self.daemon.zero_every_block()

@@ -93,7 +93,8 @@ def test_a_siblings_failure_follows_the_outer_policy_and_saves_nothing(
 def test_a_prefill_is_handed_off_by_the_sibling_alone_and_is_still_saved(host, engine, fresh):
     before, wish = host.traffic("stored_blocks"), {"do_remote_decode": True}
     _, offer = engine.call(ask_with, fresh(4 * SIZE + 9), kv_transfer_params=wish)
-    assert offer == {"do_remote_prefill": True}
+    assert offer["do_remote_prefill"]
+    assert "ucmd" not in offer
     assert host.traffic("stored_blocks") == before + 4
 
 
@@ -112,16 +113,20 @@ def decode(llm, prompt, offer):
 def test_nixl_hands_a_prompt_off_that_ucmd_gave_the_prefill_engine(host, engine, fresh):
     prompt = fresh(4 * SIZE + 9)
     cold = engine.ask_cold(prompt)
-    with linked_hosts() as networks:  # UCX listens on every interface.
+    with linked_hosts() as (network, _):  # UCX listens on every interface.
         prefiller, decoder = engines = [
             host.launch(
                 host.directory / "model",
                 network=network,
-                env={"VLLM_NIXL_SIDE_CHANNEL_HOST": network.address, "UCX_TLS": "tcp"},
+                env={
+                    "VLLM_NIXL_SIDE_CHANNEL_PORT": port,
+                    "UCX_TLS": "tcp",
+                    "UCX_NET_DEVICES": "lo",
+                },
                 block_size=SIZE,
                 kv_transfer_config=beside(NIXL),
             )
-            for network in networks
+            for port in ("5600", "5700")
         ]
         for each in engines:
             each.wait_until_started()

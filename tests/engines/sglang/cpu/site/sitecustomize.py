@@ -1,5 +1,6 @@
 """Lets SGLang be imported beside the CPU build of torch."""
 
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -37,3 +38,5 @@ class MissingKernels:
 
 
 sys.meta_path.append(MissingKernels())
+if os.environ.get("HICACHE_ON_CPU"):
+    import hicache_on_cpu  # noqa: F401

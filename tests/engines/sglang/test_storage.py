@@ -1,0 +1,96 @@
+"""Whole servers with HiCache and `UcmdStorage`. These also run on SGLang 0.5.21."""
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from engines.sglang.models import SLIDING, prompt, save_model
+from engines.sglang.server import Server, hicache
+from support.daemon import Daemon, eventually
+
+TOLERANCE = 1e-4
+
+
+@contextlib.contextmanager
+def serving(kind, shape, *flags, servers):
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
+        model = save_model(folder / "model", kind, **shape)
+        daemon = Daemon(folder / "ucmd.sock", ["--dram", "64M"])
+        stack.callback(daemon.clean_up)
+        daemon.start()
+        time.sleep(1)  # A process's start is known only to the second.
+        ranks = 2 if "--pp-size" in flags else 1
+        env = {"HICACHE_ON_CPU": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks)}
+        flags, started = ("--max-total-tokens", 4096, *flags), []
+        for number, options in enumerate(servers):
+            log = folder / f"{number}.log"
+            started.append(Server(daemon, model, log, *flags, env=env, through=hicache, **options))
+            stack.callback(started[-1].kill)
+        for server in started:
+            server.wait_until_serving()
+        yield daemon, *started
+
+
+@pytest.fixture(scope="module")
+def host():
+    with serving("olmo3", SLIDING, servers=[{}, {"fixed_weights": True}]) as host:
+        yield host
+
+
+def saved(daemon, server, tokens, blocks):
+    before = daemon.stats()["traffic"]["stored_blocks"]
+    reply = server.generate(tokens)
+    eventually(lambda: daemon.stats()["traffic"]["stored_blocks"] >= before + blocks, 30)
+    return reply
+
+
+def check_hit_and_control(daemon, first, second, blocks):
+    cold = saved(daemon, first, prompt(200), blocks)
+    second.flush()
+    warm = second.generate(prompt(200))
+    assert (cold.cached, warm.cached, warm.details["storage"]) == (0, 192, 192)
+    assert warm.distance(cold) < TOLERANCE
+    second.flush()
+    daemon.zero_every_block()
+    control = second.generate(prompt(200))
+    assert control.cached == 192
+    assert control.distance(cold) > 100 * TOLERANCE
+
+
+def test_a_second_server_matches_a_cold_run_and_zeroed_blocks_do_not(host):
+    check_hit_and_control(*host, blocks=12 + 3)
+
+
+def test_a_salt_keeps_a_request_apart_and_a_dead_daemon_fails_none(host):
+    daemon, first, second = host
+    cold = saved(daemon, first, prompt(70, 1), 4 + 3)
+    assert second.generate(prompt(70, 1), cache_salt="other").cached == 0
+    daemon.process.kill()
+    daemon.process.wait()
+    reply = second.generate(prompt(70, 1))
+    assert reply.cached == 0
+    assert reply.distance(cold) < TOLERANCE
+    daemon.start()
+    eventually(lambda: len(daemon.stats()["clients"]) == 2)
+
+
+def test_updated_weights_get_no_old_blocks(host, tmp_path):
+    daemon, first, second = host
+    old = saved(daemon, first, prompt(70, 2), 4 + 3)
+    path = save_model(tmp_path, "olmo3", seed=1, **SLIDING)
+    second.post("update_weights_from_disk", model_path=path, flush_cache=False)
+    new = second.generate(prompt(70, 2))
+    assert new.cached == 0
+    assert new.distance(old) > 100 * TOLERANCE
+
+
+def test_each_pipeline_stage_loads_its_own_layers():
+    with serving("llama", {}, "--pp-size", 2, servers=[{"fixed_weights": True}]) as (
+        daemon,
+        server,
+    ):
+        check_hit_and_control(daemon, server, server, blocks=2 * 12)
