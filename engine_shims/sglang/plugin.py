@@ -1,4 +1,4 @@
-"""Tells the linker and the storage backend what their interfaces do not, through SGLang's own hooks.
+"""Tells the linker and the storage backend what their interfaces do not, through SGLang's hooks.
 
 In a process that has neither, the hooks do nothing.
 """

@@ -161,9 +161,11 @@ class SimulatedEngine:
                 get_tensor_model_parallel_rank=lambda: decode_group().rank_in_group,
             ),
             mock.patch("torch.distributed.all_gather_object", world.all_gather_object),
-            mock.patch.object(watch, "loaded_models", lambda: [model]),
+            mock.patch.object(watch, "loaded_models", return_value=[model]),
             mock.patch.object(
-                our_connector, "get_kv_transfer_group", lambda: self._workers[world.rank_in_group]
+                our_connector,
+                "get_kv_transfer_group",
+                side_effect=lambda: self._workers[world.rank_in_group],
             ),
             ThreadPoolExecutor(count) as threads,
         ):

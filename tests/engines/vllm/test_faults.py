@@ -197,7 +197,6 @@ def test_a_save_ends_before_its_blocks_are_reused(pair, fresh):
     assert any(map(saved_in_time, (0.9, 0.6, 0.3, 0.1, 0.1, 0, 0)))
 
 
-@pytest.mark.every_release
 def test_preempted_requests_save_and_load_the_right_blocks(pair, fresh):
     prompts = [fresh(510) for _ in range(6)]  # Each needs a further block for its third token.
     before = preemptions(pair)
