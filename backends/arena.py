@@ -1,36 +1,36 @@
 """The DRAM arena: allocated up front, locked, and shared with clients by descriptor."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+import resource
 import secrets
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from ucmd import _native
-from ucmd.backends.arena_plan import ArenaPlan, StartError, cannot_lock, check_lock
+from ucmd.backends import table_header
+from ucmd.backends.arena_plan import ArenaPlan, StartError, cannot_lock, check_lock, largest_size
 from ucmd.backends.numa import NumaPlacement, choose_placement
 from ucmd.backends.segments import NamedSegments
+from ucmd.backends.table_header import NotAdoptable, TableHeader
 from ucmd.ipc.text import format_size
 
 log = logging.getLogger("ucmd")
 
-TABLE_FORMAT = 1
-_TABLE_MAGIC = b"ucmdtabl"
-_TABLE_HEADER = struct.Struct("<8sIIQ16s")  # Magic, format, page size, pages, arena id.
 _ALLOCATION_STEP_BYTES = 16 << 20  # Also the stripe of an interleaved arena.
 _MAX_ALLOCATION_THREADS = 8
 
 
-class NotAdoptable(Exception):
-    """Says why the arena that a dead daemon left cannot be used."""
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass
 class Arena:
+    """Its mapping, like its clients', reaches past its end to the most that it could grow to.
+
+    The header never has more pages than the file, so a daemon may be killed at any point.
+    """
+
     plan: ArenaPlan
     id: bytes
     descriptor: int
@@ -38,6 +38,35 @@ class Arena:
     mapping: _native.Mapping
     locked: bool
     numa: NumaPlacement | None
+    epoch: int = 0
+
+    def grow(self, size: int) -> None:
+        """Raises StartError, and stays as it is, if it cannot."""
+        plan = dataclasses.replace(self.plan, size=size)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.release_tail)
+            with _explaining(plan):
+                if os.fstat(self.descriptor).st_size < size:
+                    os.ftruncate(self.descriptor, size)
+                _allocate(self.mapping, self.descriptor, self.numa, range(self.plan.size, size))
+            _reserve_table(self.table_descriptor, plan)
+            self.locked = self.locked and _lock(self.mapping, plan, lazily=False)
+            undo.pop_all()
+        self.record_size(size)
+
+    def record_size(self, size: int) -> None:
+        self.plan, self.epoch = dataclasses.replace(self.plan, size=size), self.epoch + 1
+        header = TableHeader(self.plan.page_bytes, self.plan.pages, self.id, self.epoch)
+        header.write(self.table_descriptor)
+
+    def release_tail(self) -> None:
+        """Gives the host what lies past the end. The kernel takes it out of every mapping."""
+        size = self.plan.size
+        self.mapping.unlock_from(size)
+        if self.plan.backing == "shm":
+            os.ftruncate(self.descriptor, size)
+        elif size < self.mapping.size:  # It is sealed, so that no client can cut it short.
+            _native.punch_hole(self.descriptor, size, self.mapping.size - size)
 
 
 def create_arena(
@@ -52,65 +81,98 @@ def create_arena(
     """
     placement = _usable_placement(numa)
     arena_id = secrets.token_bytes(16)
-    try:
+    with _explaining(plan):
         if plan.backing == "shm":
             descriptor, table = segments.draft(arena_id, plan.size)
         else:
             huge_pages = plan.backing == "hugetlb"
-            descriptor = _native.create_sealed_memfd("ucmd-arena", plan.size, huge_pages)
+            descriptor = _native.create_sealed_memfd("ucmd-arena", plan.size, huge_pages, True)
             table = _native.create_memfd("ucmd-table")
-        mapping = _native.Mapping(descriptor, plan.size)
+        mapping = _native.Mapping(descriptor, _reach(plan, None))
         if plan.lock:
             with contextlib.closing(_native.Mapping(descriptor, plan.size)) as trial:
                 _lock(trial, plan, lazily=True)  # That takes no memory.
         make_room()
-        _allocate(mapping, descriptor, placement)
+        _allocate(mapping, descriptor, placement, range(plan.size))
         _reserve_table(table, plan)
-        header = (_TABLE_MAGIC, TABLE_FORMAT, plan.page_bytes, plan.pages, arena_id)
-        os.pwrite(table, _TABLE_HEADER.pack(*header), 0)
-    except OSError as error:
-        raise StartError(
-            f"cannot allocate {format_size(plan.size)} ({plan.backing}): {error.strerror}; "
-            "lower --dram or choose another --backing"
-        ) from error
+        TableHeader(plan.page_bytes, plan.pages, arena_id).write(table)
     locked = _lock(mapping, plan, lazily=False)
     return Arena(plan, arena_id, descriptor, table, mapping, locked, placement)
 
 
 @contextlib.contextmanager
 def reopen_arena(
-    segments: NamedSegments, table: int, size: int | None, page_bytes: int, lock: bool | None
+    segments: NamedSegments,
+    table: int,
+    size: int | None,
+    page_bytes: int,
+    lock: bool | None,
+    numa: str,
 ) -> Iterator[Arena]:
-    """The arena of a table that was left, if it is as wanted. With no size, any will do.
+    """The arena of a table that was left, at the size that it had. It can then grow to `size`.
 
-    It is let go again if the block raises.
+    It is let go again, as it was, if the block raises.
     """
-    header = os.pread(table, _TABLE_HEADER.size, 0).ljust(_TABLE_HEADER.size, b"\0")
-    magic, version, its_page_bytes, pages, arena_id = _TABLE_HEADER.unpack(header)
-    if magic != _TABLE_MAGIC:
-        raise NotAdoptable("its table has no header")
-    if version != TABLE_FORMAT:
-        raise NotAdoptable(f"it has format {version}, and this release reads {TABLE_FORMAT}")
-    if its_page_bytes != page_bytes or (size is not None and size // page_bytes != pages):
-        its_size = format_size(pages * its_page_bytes)
-        raise NotAdoptable(f"it is {its_size} in pages of {format_size(its_page_bytes)}")
-    descriptor = segments.left_arena(arena_id)
+    version, header = TableHeader.read(table)
+    if header.page_bytes != page_bytes:
+        raise NotAdoptable(f"it is in pages of {format_size(header.page_bytes)}")
+    descriptor = segments.left_arena(header.arena_id)
     if descriptor is None:
         raise NotAdoptable("only its table is left")
     with contextlib.ExitStack() as undo:
         undo.callback(os.close, descriptor)
-        plan = check_lock(ArenaPlan(pages * page_bytes, page_bytes, "shm", lock))
+        plan = ArenaPlan(header.pages * page_bytes, page_bytes, "shm", lock)
         status = os.fstat(descriptor)
-        if not 0 < plan.size == status.st_size <= 512 * status.st_blocks:
+        if not 0 < plan.size <= min(status.st_size, 512 * status.st_blocks):
             raise NotAdoptable("it has been cut short")
-        _reserve_table(table, plan)
-        mapping = _native.Mapping(descriptor, plan.size)
-        undo.callback(mapping.close)
-        locked = _lock(mapping, plan, lazily=True)
-        yield Arena(plan, arena_id, descriptor, table, mapping, locked, None)
+        try:
+            plan = check_lock(plan)
+            if version < table_header.FORMAT:
+                old, table = table, segments.draft_table(header.arena_id)
+                undo.callback(os.close, table)
+                _reserve_table(table, plan)
+                with _explaining(plan):
+                    table_header.upgrade(old, table, header)
+            _reserve_table(table, plan)
+            with _explaining(plan):
+                mapping = _native.Mapping(descriptor, _reach(plan, size))
+            undo.callback(mapping.close)
+            locked = _lock(mapping, plan, lazily=True)
+        except StartError as error:
+            if size and size < plan.size:  # A smaller one may work.
+                raise NotAdoptable(str(error).partition(";")[0]) from None
+            raise
+        placement = _usable_placement(numa)
+        arena = Arena(
+            plan, header.arena_id, descriptor, table, mapping, locked, placement, header.epoch
+        )
+        yield arena
         undo.pop_all()
+    if version < table_header.FORMAT:
+        segments.commit_table(arena.id, table)
+    arena.release_tail()  # The last daemon may have died as it resized.
     # Hits need not wait for this: clients have mappings of their own.
-    threading.Thread(target=_populate, args=(mapping,), daemon=True).start()
+    threading.Thread(target=_populate, args=(mapping, plan.size), daemon=True).start()
+
+
+def _reach(plan: ArenaPlan, wanted: int | None) -> int:
+    """How much to map. Addresses cost nothing, unless they are limited."""
+    largest = largest_size(plan.page_bytes)
+    limits = (resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
+    if any(limit != resource.RLIM_INFINITY for limit in limits):
+        return max(min(wanted or 0, largest), plan.size)
+    return max(largest, plan.size)
+
+
+@contextlib.contextmanager
+def _explaining(plan: ArenaPlan) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartError(
+            f"cannot allocate {format_size(plan.size)} ({plan.backing}): {error.strerror}; "
+            "lower --dram or choose another --backing"
+        ) from error
 
 
 def _reserve_table(table: int, plan: ArenaPlan) -> None:
@@ -126,9 +188,9 @@ def _reserve_table(table: int, plan: ArenaPlan) -> None:
         ) from None
 
 
-def _populate(mapping: _native.Mapping) -> None:
-    for offset in range(0, mapping.size, _ALLOCATION_STEP_BYTES):
-        mapping.populate(offset, min(_ALLOCATION_STEP_BYTES, mapping.size - offset))
+def _populate(mapping: _native.Mapping, size: int) -> None:
+    for offset in range(0, size, _ALLOCATION_STEP_BYTES):
+        mapping.populate(offset, min(_ALLOCATION_STEP_BYTES, size - offset))
 
 
 def _usable_placement(numa: str) -> NumaPlacement | None:
@@ -146,15 +208,17 @@ def _usable_placement(numa: str) -> NumaPlacement | None:
     return placement
 
 
-def _allocate(mapping: _native.Mapping, descriptor: int, placement: NumaPlacement | None) -> None:
+def _allocate(
+    mapping: _native.Mapping, descriptor: int, placement: NumaPlacement | None, span: range
+) -> None:
     def allocate_step(offset: int) -> None:
         if placement:
             placement.apply(offset // _ALLOCATION_STEP_BYTES)
-        mapping.allocate(descriptor, offset, min(_ALLOCATION_STEP_BYTES, mapping.size - offset))
+        mapping.allocate(descriptor, offset, min(_ALLOCATION_STEP_BYTES, span.stop - offset))
 
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_ALLOCATION_THREADS))
     try:
-        list(threads.map(allocate_step, range(0, mapping.size, _ALLOCATION_STEP_BYTES)))
+        list(threads.map(allocate_step, span[::_ALLOCATION_STEP_BYTES]))
     finally:
         threads.shutdown(cancel_futures=True)
 
@@ -165,7 +229,7 @@ def _lock(mapping: _native.Mapping, plan: ArenaPlan, lazily: bool) -> bool:
     if plan.lock is False:
         return False
     try:
-        mapping.lock(lazily)
+        mapping.lock(plan.size, lazily)
     except OSError as error:  # In a user namespace, the capability that we saw counts for nothing.
         cannot_lock(plan, f"{error.strerror}, so RLIMIT_MEMLOCK is too low")
         return False

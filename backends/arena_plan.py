@@ -20,7 +20,7 @@ _HEADROOM_BYTES = 32 << 20  # For the index and the rings to start in.
 
 
 class StartError(Exception):
-    """The daemon cannot start. The message says why, and what to do."""
+    """The daemon cannot start, or reload. The message says why, and what to do."""
 
 
 class NoRoom(StartError):
@@ -52,7 +52,6 @@ def plan_arena(
 
     `freed` is the bytes in /dev/shm of an old arena that the new one replaces.
     """
-    unit = HUGE_PAGE_BYTES if backing == "hugetlb" else page_bytes
     if size is None:
         available = host_memory.available_bytes() + freed
         cgroup_room = host_memory.cgroup_room_bytes(freed)
@@ -66,19 +65,32 @@ def plan_arena(
         ):
             log.warning("/dev/shm has only %s free, so the arena is a memfd", format_size(shm_free))
             backing = "memfd"
-    if size < unit:
-        raise StartError(f"--dram {format_size(size)} is less than one page of {format_size(unit)}")
-    plan = ArenaPlan(size - size % unit, page_bytes, backing or "shm", lock)
+    plan = ArenaPlan(whole_pages(size, page_bytes, backing), page_bytes, backing or "shm", lock)
     check_room(plan, freed)
     return check_lock(plan)
 
 
-def check_room(plan: ArenaPlan, freed: int = 0) -> None:
+def whole_pages(size: int, page_bytes: int, backing: Backing | None) -> int:
+    unit = HUGE_PAGE_BYTES if backing == "hugetlb" else page_bytes
+    if size < unit:
+        raise StartError(f"--dram {format_size(size)} is less than one page of {format_size(unit)}")
+    return size - size % unit
+
+
+def largest_size(page_bytes: int) -> int:
+    """What no arena on this host can outgrow. A cgroup's limit can be raised, so it is no bound."""
+    size = min(host_memory.total_bytes(), _MAX_PAGES * page_bytes)
+    return size - size % HUGE_PAGE_BYTES
+
+
+def check_room(plan: ArenaPlan, freed: int = 0, held: int = 0) -> None:
+    """`held` is what an arena that grows has already."""
+    freed += held
     wanted = f"cannot allocate {format_size(plan.size)}"
     available = host_memory.available_bytes() + freed
     cgroup_room = host_memory.cgroup_room_bytes(freed)
     if plan.backing == "hugetlb":
-        needed, free = plan.size // HUGE_PAGE_BYTES, host_memory.free_huge_pages()
+        needed, free = (plan.size - held) // HUGE_PAGE_BYTES, host_memory.free_huge_pages()
         if free < needed:
             raise StartError(
                 f"{wanted}: {free} huge pages of 2 MiB are free, and it takes {needed}; "

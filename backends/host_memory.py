@@ -15,9 +15,13 @@ def available_bytes() -> int:
     return int(psutil.virtual_memory().available)
 
 
+def total_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
 def limit_bytes() -> int:
     """All that the host, and every cgroup around this process, would let it have."""
-    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _cgroup_rooms(0))])
+    return min([total_bytes(), *(limit for limit, _ in _cgroup_rooms(0))])
 
 
 def shm_free_bytes() -> int:

@@ -54,20 +54,25 @@ class NamedSegments:
     def draft(self, arena_id: bytes, arena_bytes: int) -> tuple[int, int]:
         """Returns the descriptors of a new arena, which is the caller's, and of its table."""
         self._lock_table()
-        arena, table = (
-            os.open(self._draft_path(arena_id, part), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-            for part in ("arena", "table")
-        )
+        arena = self._create_draft(arena_id, "arena")
         os.ftruncate(arena, arena_bytes)
+        return arena, self.draft_table(arena_id)
+
+    def draft_table(self, arena_id: bytes) -> int:
+        table = self._create_draft(arena_id, "table")
         lock_soon(table)
-        return arena, table
+        return table
+
+    def commit_table(self, arena_id: bytes, table: int) -> None:
+        self._draft_path(arena_id, "table").rename(self._table_path)
+        old, self._table = self._lock_table(), table
+        os.close(old)
+        self._unlink("draft-*")
 
     def commit(self, arena_id: bytes, table: int) -> None:
         """Puts the drafts in the place of the last daemon's arena."""
         self._draft_path(arena_id, "arena").rename(self._arena_path(arena_id))
-        self._draft_path(arena_id, "table").rename(self._table_path)
-        old, self._table = self._lock_table(), table
-        os.close(old)
+        self.commit_table(arena_id, table)
         self._unlink("lock-*")
         self.unlink_other_arenas(arena_id)
 
@@ -95,6 +100,9 @@ class NamedSegments:
 
     def _arena_path(self, arena_id: bytes) -> Path:
         return Path(SHM_DIRECTORY, f"{self._stem}-arena-{arena_id.hex()}")
+
+    def _create_draft(self, arena_id: bytes, part: str) -> int:
+        return os.open(self._draft_path(arena_id, part), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
     def _draft_path(self, arena_id: bytes, part: str) -> Path:
         return Path(SHM_DIRECTORY, f"{self._stem}-draft-{arena_id.hex()}-{part}")

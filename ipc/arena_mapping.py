@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import resource
 import threading
 import time
 
@@ -16,16 +17,19 @@ _UNSEEN_SECONDS = 30.0
 class ArenaMapping(_native.Mapping):
     """It gives no right to any page. That comes with an attachment's lock and its grants."""
 
-    def __init__(self, arena_id: bytes, descriptor: int, size: int) -> None:
-        super().__init__(descriptor, size)
+    def __init__(self, arena_id: bytes, descriptor: int, size: int, most: int) -> None:
+        """It reaches as far as the arena can grow, unless this process is short of addresses."""
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        super().__init__(descriptor, size if is_limited else most)
         self.id = arena_id
         self.file = io.FileIO(os.dup(descriptor), "r+")
         self.cleanups = contextlib.ExitStack()  # Undone before the arena is unmapped.
         self._populated = 0
 
-    def populate_more(self) -> bool:
+    def populate_more(self, arena_bytes: int) -> bool:
         """Fills in some page tables, and returns whether there were any left to fill in."""
-        if size := min(self.size - self._populated, _POPULATE_STEP_BYTES):
+        self._populated = min(self._populated, arena_bytes)
+        if size := min(arena_bytes - self._populated, _POPULATE_STEP_BYTES):
             self.populate(self._populated, size)
             self._populated += size
         return size > 0
@@ -61,12 +65,12 @@ class ArenaKeeper:
         self._watcher: threading.Thread | None = None
         self._stopping = threading.Event()
 
-    def take(self, arena_id: bytes, descriptor: int, size: int) -> ArenaMapping:
+    def take(self, arena_id: bytes, descriptor: int, size: int, most: int) -> ArenaMapping:
         """The mapping of the arena that a daemon offers. No earlier session may be open."""
         self._stop_watching()
-        if self._arena is None or (self._arena.id, self._arena.size) != (arena_id, size):
+        if self._arena is None or self._arena.id != arena_id or self._arena.size < size:
             self._let_go()
-            self._arena = ArenaMapping(arena_id, descriptor, size)
+            self._arena = ArenaMapping(arena_id, descriptor, size, most)
         return self._arena
 
     def watch(self) -> None:

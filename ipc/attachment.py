@@ -5,7 +5,7 @@ import fcntl
 import os
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ucmd import _native
@@ -24,7 +24,11 @@ class Attachment:
     """
 
     def __init__(
-        self, candidates: Sequence[Path], timeout: float, keeper: ArenaKeeper | None = None
+        self,
+        candidates: Sequence[Path],
+        timeout: float,
+        keeper: ArenaKeeper | None = None,
+        identity: Mapping[str, str] | None = None,
     ) -> None:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as borrowed:
             connection = control.connect(candidates, max(timeout, _HANDSHAKE_SECONDS))
@@ -42,13 +46,16 @@ class Attachment:
 
             arena, rings, doorbell = descriptors[:3]
             keeper = keeper or ArenaKeeper()
-            self.arena = keeper.take(offer["arena_id"], arena, offer["arena_bytes"])
+            self.arena = keeper.take(
+                offer["arena_id"], arena, offer["arena_bytes"], offer["most_arena_bytes"]
+            )
             self.session = _native.Session(
                 self.arena, offer["page_bytes"], rings, doorbell, timeout
             )
-            welcome = control.call(connection, "locked")
+            welcome = control.call(connection, "locked", identity=identity)
             self.id: int = welcome["id"]
             self.token: bytes = welcome["token"]  # Names the attachment on other connections.
+            self._epoch = self.session.arena()[1]
             # What is pushed here is undone after the last copy, and before the lock is let go.
             self.cleanups = undo.pop_all()
 
@@ -57,7 +64,13 @@ class Attachment:
 
         Until the arena is populated, the wait is spent on that: first touch is 5 times slower.
         """
-        if self.arena.populate_more():
+        size, epoch = self.session.arena()
+        if size > self.arena.size:
+            raise control.DaemonUnavailable("DRAM has grown past what this process has mapped")
+        if epoch != self._epoch:  # The daemon's notice only wakes this thread.
+            self._epoch = epoch
+            return {"notice": "arena"}
+        if self.arena.populate_more(size):
             seconds = 0
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ucmd.ipc.control import SocketPath, candidate_sockets
+from ucmd.ipc.identity import own_identity
 from ucmd.ipc.kv_cache import KVCache
 from ucmd.ipc.layout import TensorGroup
 from ucmd.ipc.namespace import Namespace
@@ -22,7 +23,8 @@ class Client:
 
     With no daemon it warns once, serves misses and reconnects in the background; with
     `required=True` it raises DaemonUnavailable instead. No wait for the daemon's answer outlasts
-    `timeout` seconds. `copy_threads` is how many threads copy host tensors.
+    `timeout` seconds. `copy_threads` is how many threads copy host tensors. `identity` names it
+    in `ucmctl stats`, by any of `engine`, `role`, `model`, `rank` and `pod`.
 
     Any thread may use it. In a forked child it leaves the parent's attachment alone, and attaches
     afresh at its first use.
@@ -35,6 +37,7 @@ class Client:
         *,
         timeout: float = 1.0,
         copy_threads: int | None = None,
+        identity: Mapping[str, object] | None = None,
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
@@ -42,6 +45,7 @@ class Client:
             raise ValueError(f"copy_threads must be at least 1, not {copy_threads}")
         self._candidates = candidate_sockets(socket)
         self._timeout = timeout
+        self._identity = own_identity(identity or {})
         self._namespaces = OpenNamespaces()
         self._copy_threads = copy_threads
         self._starting = threading.RLock()
@@ -123,7 +127,12 @@ class Client:
 
     def _start(self, required: bool) -> None:
         runtime = Runtime(
-            self._candidates, required, self._timeout, self._copy_threads, self._namespaces
+            self._candidates,
+            required,
+            self._timeout,
+            self._copy_threads,
+            self._namespaces,
+            self._identity,
         )
         self._finalizer = weakref.finalize(self, _close_unreferenced, runtime)
         self._runtime = runtime

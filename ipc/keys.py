@@ -9,14 +9,21 @@ KEY_BYTES = 16
 _SCHEME = b"ucmd block hashes 1"
 
 
+class _SaltedKey(bytes):
+    """So that `purge --salt` also finds keys that were stored from a plain list."""
+
+    salt_digest: int
+
+
 class BlockHashes(Sequence[bytes]):
     """The keys of consecutive blocks. A slice remembers the key before it, as `parent`."""
 
-    __slots__ = ("_packed", "parent")
+    __slots__ = ("_packed", "parent", "salt_digest")
 
-    def __init__(self, packed: bytes, parent: bytes | None = None) -> None:
+    def __init__(self, packed: bytes, parent: bytes | None = None, salt_digest: int = 0) -> None:
         self._packed = packed
         self.parent = parent
+        self.salt_digest = salt_digest
 
     def __len__(self) -> int:
         return len(self._packed) // KEY_BYTES
@@ -28,15 +35,16 @@ class BlockHashes(Sequence[bytes]):
     def __getitem__(self, index: int | slice) -> bytes | Sequence[bytes]:
         chosen = range(len(self))[index]
         if isinstance(chosen, int):
-            return self._packed[chosen * KEY_BYTES : (chosen + 1) * KEY_BYTES]
+            return self._key_at(chosen * KEY_BYTES)
         if chosen.step != 1:
             return [self[position] for position in chosen]
         packed = self._packed[chosen.start * KEY_BYTES : chosen.stop * KEY_BYTES]
-        return BlockHashes(packed, self[chosen.start - 1] if chosen.start else self.parent)
+        return BlockHashes(
+            packed, self[chosen.start - 1] if chosen.start else self.parent, self.salt_digest
+        )
 
     def __iter__(self) -> Iterator[bytes]:
-        packed = self._packed
-        return (packed[at : at + KEY_BYTES] for at in range(0, len(packed), KEY_BYTES))
+        return map(self._key_at, range(0, len(self._packed), KEY_BYTES))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -49,6 +57,13 @@ class BlockHashes(Sequence[bytes]):
 
     def __repr__(self) -> str:
         return f"<BlockHashes of {len(self)} blocks>"
+
+    def _key_at(self, offset: int) -> bytes:
+        key = self._packed[offset : offset + KEY_BYTES]
+        if self.salt_digest:
+            key = _SaltedKey(key)
+            key.salt_digest = self.salt_digest
+        return key
 
 
 def block_hashes(token_ids: Any, block_tokens: int, salt: str | bytes | None = None) -> BlockHashes:
@@ -68,7 +83,24 @@ def block_hashes(token_ids: Any, block_tokens: int, salt: str | bytes | None = N
         block = tokens[at : at + block_bytes]
         digest = sha256(parent_header + digest + tokens_header + block).digest()
         keys.append(digest[:KEY_BYTES])
-    return BlockHashes(b"".join(keys))
+    return BlockHashes(b"".join(keys), None, salt_digest(salt))
+
+
+def salt_digest(salt: str | bytes | None) -> int:
+    """All that the cache keeps of a salt. 0 is for none. This is a stored format."""
+    if salt is None:
+        return 0
+    if not isinstance(salt, str | bytes):
+        raise TypeError(f"salt must be str or bytes, not {type(salt).__name__}")
+    text = salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt
+    return int.from_bytes(sha256(b"ucmd salt 1" + text).digest()[:8], "little") or 1
+
+
+def salt_digest_of(keys: Sequence[bytes], salt: str | bytes | None) -> int:
+    """Of the salt that is given, or else of the one that the keys were made with."""
+    if salt is not None or not len(keys):
+        return salt_digest(salt)
+    return getattr(keys if type(keys) is BlockHashes else keys[0], "salt_digest", 0)
 
 
 def native_keys(keys: Sequence[bytes]) -> bytes | list[bytes]:

@@ -1,12 +1,13 @@
 """Lookups, loads and stores in one namespace."""
 
 import operator
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ucmd import _native
 from ucmd.ipc.faults import Fault
-from ucmd.ipc.keys import BlockHashes, native_keys
+from ucmd.ipc.keys import BlockHashes, native_keys, salt_digest_of
 from ucmd.ipc.mover import Groups
 from ucmd.ipc.namespace import Namespace, native_spec, shard_number
 from ucmd.ipc.request import Request
@@ -17,8 +18,12 @@ if TYPE_CHECKING:
 
 _MISS = (0, 0, b"", 0, _native.ALL_BLOCKS)
 _NAP_SECONDS = 0.02
+_PREFETCH_PATIENCE_SECONDS = 4.0  # With no block arriving. A drive counts as stalled by then.
+_TIERS = ("hbm", "dram", "ssd", "store", None)
+LONGEST_PIN_SECONDS = 30 * 86400
 
 Floors = Mapping[int, int]
+Salt = str | bytes | None
 
 
 class Match(NamedTuple):
@@ -80,14 +85,20 @@ class KVCache:
         return self._match(keys, start, limit, 0, "", floors)[0]
 
     def request(
-        self, keys: Sequence[bytes], task: str | None = None, id: int | None = None
+        self,
+        keys: Sequence[bytes],
+        task: str | None = None,
+        id: int | None = None,
+        *,
+        handoff: bool = False,
     ) -> Request:
         """Follows one request of an engine, whose prompt has these keys. It sends nothing yet.
 
-        Ranks that each look the request up give it one `id`, which no other request may have.
+        Ranks that each look the request up give it one `id`, which no other request may have. A
+        `handoff` takes over what a prefill engine has just stored, and is counted apart from hits.
         """
         _check_length(keys)
-        return Request(self, keys, _label(task), id)
+        return Request(self, keys, _label(task), id, bool(handoff))
 
     def fetch(self, keys: Sequence[bytes], wait: bool = True, *, start: int = 0) -> bool:
         """Brings what this host lacks from the daemon's shared stores, for a lookup to find.
@@ -110,6 +121,48 @@ class KVCache:
             afresh = False
         return True
 
+    def locate(self, keys: Sequence[bytes]) -> list[str | None]:
+        """The tier of each block of the longest hit: `hbm`, `dram`, `ssd` or `store`.
+
+        It is no lookup, holds nothing, and asks no shared store: one counts after a `fetch`. With
+        several groups it is the slowest. None is for a missing block before the only window.
+        """
+        if len(keys) > _native.MAX_LOCATED_KEYS:
+            raise ValueError(f"locate takes {_native.MAX_LOCATED_KEYS} keys, not {len(keys)}")
+        session = self._session()
+        answer = session and self._noted(session.locate(self._spec, native_keys(keys)))
+        return [_TIERS[tier] for tier in answer[-1]] if answer else []
+
+    def prefetch(self, keys: Sequence[bytes], wait: bool = True) -> int:
+        """Brings the longest hit into DRAM from any tier, up to half of DRAM. It is no lookup.
+
+        Returns how many leading blocks are there. With `wait=False` it only starts that.
+        """
+        self.fetch(keys, wait)
+        hashes, count, arrived, deadline = native_keys(keys), 0, -1, 0.0
+        while session := self._session():
+            answer = session.prefetch(self._spec, hashes, _NAP_SECONDS if wait else 0)
+            count, present, pending, _ = self._noted(answer)
+            if present > arrived:
+                arrived, deadline = present, time.monotonic() + _PREFETCH_PATIENCE_SECONDS
+            if not (wait and pending and time.monotonic() < deadline):
+                break
+        return count
+
+    def pin(self, keys: Sequence[bytes], seconds: float, *, salt: Salt = None) -> int:
+        """Keeps a prefix in DRAM for that long, its blocks that have yet to be stored too.
+
+        Returns how many leading keys are pinned: fewer if pins have their whole share of DRAM.
+        Pinning the same keys again sets a new time. `salt` is as for `store`.
+        """
+        if not 0 < seconds <= LONGEST_PIN_SECONDS:
+            raise ValueError(f"a pin lasts for over 0 seconds and up to 30 days, not {seconds}")
+        return self._pin(keys, max(round(1000 * seconds), 1), salt_digest_of(keys, salt))
+
+    def unpin(self, keys: Sequence[bytes]) -> bool:
+        """Ends the pin of these very keys, whoever made it. Returns False if there was none."""
+        return bool(self._pin(keys, 0, 0))
+
     def renew(self, hold: int | None) -> bool:
         """Gives a hold a new lifetime. Returns False if it had ended."""
         session = self._session()
@@ -125,14 +178,16 @@ class KVCache:
         block_ids: Any,
         *,
         floors: Floors | None = None,
+        handoff: bool = False,
         stream: Any = None,
     ) -> Transfer:
         """Starts copying the keys' blocks into the tensors, at `block_ids`.
 
         With several groups, `block_ids` has a list for each. Only the window of a windowed group
         is loaded, and none of it before the group's entry in `floors`. Its other ids may be None.
+        `handoff` is as for `request`.
         """
-        return self._transfer(False, keys, block_ids, stream, floors=floors)
+        return self._transfer(False, keys, block_ids, stream, floors=floors, handoff=bool(handoff))
 
     def store(
         self,
@@ -144,6 +199,7 @@ class KVCache:
         decoded: int = 0,
         essential: bool = False,
         durable: bool = False,
+        salt: Salt = None,
         stream: Any = None,
     ) -> Transfer:
         """Starts copying the tensors' blocks at `block_ids` into the cache, under the keys.
@@ -155,10 +211,19 @@ class KVCache:
 
         A store runs at the speed of memory, and drives that fall behind do not get all of it. A
         `durable` one waits for them instead, for as long as they make progress.
+
+        `salt` is the one that `ucmctl purge --salt` erases the blocks by. The keys of
+        `block_hashes` know their own.
         """
         if not 0 <= operator.index(decoded) <= len(keys):
             raise ValueError(f"decoded must be from 0 to the {len(keys)} keys, not {decoded}")
-        options = _label(task), int(decoded), bool(essential), bool(durable)
+        options = (
+            _label(task),
+            int(decoded),
+            bool(essential),
+            bool(durable),
+            salt_digest_of(keys, salt),
+        )
         return self._transfer(True, keys, block_ids, stream, parent, *options)
 
     def _session(self) -> _native.Session | None:
@@ -170,6 +235,17 @@ class KVCache:
             runtime.faults.note(Fault.DETACHED)
         return session
 
+    def _pin(self, keys: Sequence[bytes], milliseconds: int, salt: int) -> int:
+        _check_length(keys)
+        if (session := self._session()) is None:
+            return 0
+        return self._noted(session.pin(self._spec, native_keys(keys), milliseconds, salt))[0]
+
+    def _noted(self, answer: tuple[int, int, int, bool, bytes]) -> tuple[int, int, bool, bytes]:
+        if answer[0] and (runtime := self._client._runtime):
+            runtime.faults.note(Fault(answer[0]))
+        return answer[1:]
+
     def _match(
         self,
         keys: Sequence[bytes],
@@ -178,6 +254,7 @@ class KVCache:
         request: int,
         task: str,
         floors: Floors | None,
+        handoff: bool = False,
     ) -> tuple[Match, int, int | None]:
         """Returns also the blocks that are present, and those that are admitted."""
         if operator.index(start) < 0 or (limit is not None and operator.index(limit) < 0):
@@ -185,7 +262,7 @@ class KVCache:
         count = len(keys)
         first, end = int(min(start, count)), int(count if limit is None else min(limit, count))
         longest, hold, usable, present, admitted = self._ask(
-            keys, False, first, end, request, task, floors
+            keys, False, first, end, request, task, floors, handoff
         )
         lengths: Sequence[int] = range(start + 1, start + longest + 1)
         if usable:
@@ -207,6 +284,7 @@ class KVCache:
         request: int,
         task: str,
         floors: Floors | None,
+        handoff: bool = False,
     ) -> tuple[int, int, bytes, int, int]:
         _check_length(keys)
         floor, floored = (min(self._checked(floors).values()), list(floors)) if floors else (0, ())
@@ -223,6 +301,7 @@ class KVCache:
             task,
             floor,
             floored,
+            handoff,
         )
         if answer[0] and (runtime := self._client._runtime):
             runtime.faults.note(Fault(answer[0]))
@@ -239,7 +318,9 @@ class KVCache:
         decoded: int = 0,
         essential: bool = False,
         durable: bool = False,
+        salt: int = 0,
         floors: Floors | None = None,
+        handoff: bool = False,
     ) -> Transfer:
         if self._binding is None:
             raise ValueError("this cache was opened with no tensors, so it can only look up")
@@ -261,6 +342,8 @@ class KVCache:
             decoded,
             essential,
             durable,
+            handoff,
+            salt,
             list(self._checked(floors).items()) if floors else (),
         )
         session = self._session()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ucmd import _native
@@ -28,6 +28,7 @@ class Link:
         faults: FaultLog,
         namespaces: OpenNamespaces,
         on_tick: Callable[[], None],
+        identity: Mapping[str, str],
     ) -> None:
         self.session: _native.Session | None = None
         self._candidates = candidates
@@ -35,6 +36,7 @@ class Link:
         self._faults = faults
         self._namespaces = namespaces
         self._on_tick = on_tick
+        self._identity = identity
         self._attachment: Attachment | None = None
         self._keeper = ArenaKeeper()
         self._listeners: list[Callable[[Attachment], None]] = []
@@ -77,7 +79,7 @@ class Link:
             if sockets == refusers and time.monotonic() < when + _RETRY_OTHER_PROTOCOL_SECONDS:
                 raise DaemonUnavailable
         try:
-            attachment = Attachment(self._candidates, self._timeout, self._keeper)
+            attachment = Attachment(self._candidates, self._timeout, self._keeper, self._identity)
         except OtherProtocol:
             self._refused = time.monotonic(), sockets
             raise

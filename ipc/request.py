@@ -18,13 +18,16 @@ class Request:
     Its blocks are loaded and stored through the `KVCache`, by any process, in order from the head.
     """
 
-    __slots__ = ("_cache", "_id", "_task", "admitted", "keys", "present")
+    __slots__ = ("_cache", "_handoff", "_id", "_task", "admitted", "keys", "present")
 
-    def __init__(self, cache: "KVCache", keys: Sequence[bytes], task: str, id: int | None) -> None:
+    def __init__(
+        self, cache: "KVCache", keys: Sequence[bytes], task: str, id: int | None, handoff: bool
+    ) -> None:
         self._cache = cache
         # Engines seed `random`, all with the same number. To the daemon, 0 is no id.
         self._id = int(operator.index(secrets.randbits(64) if id is None else id)) % _IDS + 1
         self._task = task
+        self._handoff = handoff
         # A request that starts again after a preemption may be given its longer prompt.
         self.keys = keys
         # After a match: how many leading blocks every group of full attention has.
@@ -37,7 +40,7 @@ class Request:
     ) -> "Match":
         """As `KVCache.match`. Call it even if the engine has the whole prompt itself."""
         match, self.present, self.admitted = self._cache._match(
-            self.keys, start, limit, self._id, self._task, floors
+            self.keys, start, limit, self._id, self._task, floors, self._handoff
         )
         return match
 

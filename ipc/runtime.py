@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ class Runtime:
         timeout: float,
         threads: int | None,
         namespaces: OpenNamespaces,
+        identity: Mapping[str, str],
     ) -> None:
         self.faults = FaultLog()
         self.closed = False
@@ -30,7 +31,9 @@ class Runtime:
         self._threads = threads
         self._movers: dict[str, Mover] = {}
         self._lock = threading.RLock()  # A signal handler may close the client.
-        self.link = Link(candidates, timeout, required, self.faults, namespaces, self._reap)
+        self.link = Link(
+            candidates, timeout, required, self.faults, namespaces, self._reap, identity
+        )
 
     def mover(self, device: str) -> Mover | None:
         """The device's mover, made at first use. None once the client is closed."""

@@ -13,6 +13,8 @@ _SECONDS = {
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
 }
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^}]*)\})", re.ASCII)
 
@@ -33,7 +35,7 @@ def format_size(size: int) -> str:
 
 
 def parse_seconds(text: str) -> float:
-    """Reads `5`, `5s`, `500 ms`, `2min` or `1h`."""
+    """Reads `5`, `5s`, `500 ms`, `2min`, `1h` or `30d`."""
     match = _TIME.fullmatch(text.strip().lower())
     if match is None or match[2] not in _SECONDS:
         raise ValueError(f"{text!r} is not a time; write it like 5, 5s, 500ms or 2m")

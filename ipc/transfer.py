@@ -44,6 +44,11 @@ class Transfer:
             self._lane.reap()
         return self._native.count()
 
+    @property
+    def added(self) -> int:
+        """How many blocks a store has added so far, in all its groups. The cache had the rest."""
+        return self._native.added()
+
     def _inherited(self) -> bool:
         return self._lane is not None and self._lane.pid != os.getpid()
 

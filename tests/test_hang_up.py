@@ -21,7 +21,7 @@ def test_the_daemon_and_its_children_serve_on(start_daemon, start_engine, direct
     assert len(children) == 2
     for process in (parent, *children):
         process.send_signal(signal.SIGHUP)
-    eventually(lambda: "got SIGHUP, and serving on" in daemon.log())
+    eventually(lambda: "not reloading: the daemon was started with no --config" in daemon.log())
     assert engine.load(prompt(1, 20)) == engine.store(prompt(2, 20)) == 20
     assert (daemon.flush()["blocks"], len(store.files())) == (40, 40)
     assert parent.children() == children

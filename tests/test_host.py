@@ -36,7 +36,7 @@ def test_the_arena_is_allocated_up_front_and_freed_on_a_stop(daemon, number):
     arena, table = sorted(_own_segments(daemon))
     assert arena.stat().st_blocks * 512 == arena.stat().st_size == 64 << 20
     assert {path.stat().st_mode & 0o777 for path in (arena, table, daemon.socket)} == {0o600}
-    assert table.read_bytes()[:12] == b"ucmdtabl\1\0\0\0"
+    assert table.read_bytes()[:12] == b"ucmdtabl\2\0\0\0"
     assert daemon.end(number) == 0
     assert not any(path.exists() for path in (arena, table, daemon.socket))
 

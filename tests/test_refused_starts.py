@@ -115,7 +115,9 @@ def test_an_arena_whose_memory_cannot_be_freed_is_kept(start_daemon, start_child
     pause_in_mid_copy(writer, daemon)
     used = daemon.dram()["used_bytes"]
     daemon.end(signal.SIGUSR1)
-    assert "an engine still has the old one" in refused(daemon, "--dram=80M", prefix=inside)
+    assert "an engine still has the old one" in refused(
+        daemon, "--dram=80M", "--page-size=32K", prefix=inside
+    )
     assert daemon.start().dram()["used_bytes"] == used
 
 

@@ -97,7 +97,7 @@ def _write(path, offset, data):
 
 
 SPOILED = {
-    "it has format 2": lambda daemon: _write(_segment(daemon, "table"), 8, b"\2"),
+    "it has format 3": lambda daemon: _write(_segment(daemon, "table"), 8, b"\3"),
     "only its table is left": lambda daemon: _write(_segment(daemon, "table"), 24, b"another id"),
     "its table has no header": lambda daemon: os.truncate(_segment(daemon, "table"), 0),
     "it has been cut short": lambda daemon: os.truncate(_segment(daemon, "arena"), 4096),

@@ -84,7 +84,7 @@ def test_a_setting_is_read_as_meant(read, typed, clean):
         ("socket_mode = 0o644", "is not one of"),
         ("socket_group = -1", "there is no group"),
         ("hold_seconds = true", "is not a time"),
-        ('store_wait = "5 days"', "is not a time"),
+        ('store_wait = "5 moons"', "is not a time"),
         ("ssd_writes_per_day = 500", "give a unit, like 500G"),
         ("lock = true\nno_lock = true", "lock is set twice"),
         ("no_lock = 7", "no_lock is true or false"),

@@ -2,13 +2,12 @@
 
 import os
 import struct
-import time
 
 import pytest
 
 from support.engine import prompt
 from support.stores import Directory
-from ucmd.backends.entry import Entry
+from ucmd.backends.entry import Entry, Stamp
 from ucmd.backends.shared import SharedStore
 from ucmd.backends.shared.directory import DirectoryStore
 from ucmd.backends.shared.record_format import seal, unseal
@@ -30,8 +29,8 @@ def store(directory, cleanups):
 
 def test_the_checksum_covers_the_time_the_salt_and_the_key():
     (entry,) = entries_of(b"a", 1)
-    header, _ = seal(entry, [DATA], False)
-    assert struct.unpack_from("<H2x16sQ", header, 8) == (2, bytes(16), pytest.approx(time.time()))
+    header, _ = seal(entry._replace(stamp=Stamp(7, 9)), [DATA], False)
+    assert struct.unpack_from("<H2xQQ", header, 8) == (2, 7, 9)
     assert unseal(entry, header, [DATA], 164)
     for at in range(len(header)):
         changed = bytearray(header)
@@ -47,7 +46,7 @@ def test_each_entry_has_an_outcome_of_its_own(store):
     assert records.write(entries[:3], [[DATA]] * 3) == [0, 164, 164]
     next(file for file in store.files() if entries[1].block.hex() in file.name).write_text("bad")
     pages = [[memoryview(bytearray(len(DATA)))] for _ in entries]
-    assert records.read(entries, pages) == [164, DAMAGED, 164, MISSING]
+    assert [each.size for each in records.read(entries, pages)] == [164, DAMAGED, 164, MISSING]
     assert pages[2] == [DATA]
     assert records.exists(entries, []) == [True, False, True, False]
 
@@ -59,7 +58,7 @@ def test_a_purge_takes_one_namespace_with_its_drafts(store):
     record.with_name(f"{record.name}.0123456789abcdef").write_bytes(DATA)
     record.with_name("notes.txt").touch()
     records.write(entries_of(b"b", 2), [[DATA]] * 2)
-    assert records.can_list
+    assert records.can_purge
     assert sum(records.purge(b"a" * 16)) == 4
     assert sorted(file.name[:8] for file in store.files()) == ["notes.tx", "ucmd1-62", "ucmd1-62"]
 
@@ -68,7 +67,7 @@ def test_listing_is_optional():
     class Unlisted(SharedStore):
         __init__ = contains = put = get = delete = lambda *arguments: None
 
-    assert not NamedRecords(Unlisted("unlisted://"), False).can_list
+    assert not NamedRecords(Unlisted("unlisted://"), False).can_purge
 
 
 def test_a_name_that_nfs_remembers_as_missing_is_seen_once_it_is_written(store, monkeypatch):

@@ -1,25 +1,24 @@
 """An entry as a shared store holds it. This is a stored format: see docs/architecture.md."""
 
 import struct
-import time
 from collections.abc import Sequence
 
 import xxhash
 
 from ucmd.backends.compression import compress, expand
-from ucmd.backends.entry import Entry
+from ucmd.backends.entry import Entry, Stamp
 
 HEADER_BYTES = 64  # So that the payload starts on a cache line.
 _MAGIC = b"ucmdrcrd"
 _FIELDS = struct.Struct("<8sHH32sHHI4x")  # The checksum follows.
 # Version 1 has the namespace and the block here. Version 2 has those only in its checksum.
-_STAMP = struct.Struct("<16sQ8x")  # A salt's digest, and the seconds since 1970.
-_NO_SALT = bytes(16)
+_STAMP = struct.Struct("<QQ16x")
+NAME_PREFIX = "ucmd1-"
 
 
 def prefix_of(space: bytes) -> str:
     """Both versions have the same names, so one question finds either."""
-    return f"ucmd1-{space.hex()}-"
+    return f"{NAME_PREFIX}{space.hex()}-"
 
 
 def name_of(entry: Entry) -> str:
@@ -27,7 +26,7 @@ def name_of(entry: Entry) -> str:
 
 
 def seal(entry: Entry, pages: Sequence[memoryview], try_compression: bool) -> list[memoryview]:
-    stamp = _STAMP.pack(_NO_SALT, int(time.time()))
+    stamp = _STAMP.pack(*entry.stamp)
     if try_compression and len(packed := compress(pages)) < entry.size:
         return [memoryview(_header(entry, pages, 2, True, stamp)), memoryview(packed)]
     return [memoryview(_header(entry, pages, 2, False, stamp)), *pages]
@@ -47,6 +46,14 @@ def unseal(entry: Entry, header: memoryview, pages: Sequence[memoryview], size: 
         return False
     stamp = stamp if version == 2 else entry.space + entry.block
     return header == _header(entry, pages, version, compressed, stamp)
+
+
+def stamp_of(header: bytes | memoryview) -> Stamp | None:
+    """None for a format that only a later release could judge."""
+    magic, version, _, stamp, *_ = _FIELDS.unpack_from(bytes(header).ljust(HEADER_BYTES, b"\0"))
+    if magic == _MAGIC and version > 2:
+        return None
+    return Stamp(*_STAMP.unpack(stamp)) if (magic, version) == (_MAGIC, 2) else Stamp()
 
 
 def _header(

@@ -1,8 +1,9 @@
 """S3, and what speaks it. A request is dear, so an object holds many blocks of one prompt."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -13,9 +14,9 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from ucmd.backends.compression import scatter
-from ucmd.backends.entry import Entry
-from ucmd.backends.shared.record_format import HEADER_BYTES, seal, unseal
-from ucmd.backends.shared.records import DAMAGED, MISSING, Pages, RecordStore
+from ucmd.backends.entry import Entry, Stamp
+from ucmd.backends.shared.record_format import HEADER_BYTES, seal
+from ucmd.backends.shared.records import DAMAGED, MISSING, Found, Pages, RecordStore, is_doomed
 from ucmd.backends.shared.s3_finder import Finder, Object
 from ucmd.backends.shared.s3_object import ObjectName, chains_of, make_index, new_lows
 from ucmd.backends.shared.url import StoreUrl, options_of
@@ -42,6 +43,17 @@ def open_bucket(url: str) -> S3Store:
     )
 
 
+def _split_by_stamp(chain: list[Entry]) -> list[list[Entry]]:
+    """So that an object's first record is its oldest, and has the salt of all."""
+    parts: list[list[Entry]] = []
+    for entry in chain:
+        first = parts[-1][0].stamp if parts else None
+        if not first or entry.stamp.salt != first.salt or entry.stamp.is_before(first.stored_at):
+            parts.append([])
+        parts[-1].append(entry)
+    return parts
+
+
 class S3Records(RecordStore):
     def __init__(self, url: StoreUrl) -> None:
         self._bucket, self._compress = open_bucket(url.url), url.compress
@@ -64,8 +76,8 @@ class S3Records(RecordStore):
     def touch(self, entries: Sequence[Entry]) -> None:
         """An object goes by its age, however it is used."""
 
-    def read(self, entries: Sequence[Entry], pages: Pages) -> list[int]:
-        sizes, spans = [MISSING] * len(entries), self._spans(entries)
+    def read(self, entries: Sequence[Entry], pages: Pages) -> list[Found]:
+        results, spans = [Found(MISSING)] * len(entries), self._spans(entries)
 
         def read_object(found: Object) -> None:
             start = min(span.start for span in spans[found].values())
@@ -78,13 +90,15 @@ class S3Records(RecordStore):
             for at, span in spans[found].items():
                 header = memoryview(bytearray(HEADER_BYTES))
                 size = scatter(data[span.start - start : span.stop - start], [header, *pages[at]])
-                sizes[at] = size if unseal(entries[at], header, pages[at], size) else DAMAGED
-            if any(sizes[at] == DAMAGED for at in spans[found]):
+                results[at] = (
+                    Found.check(entries[at], header, pages[at], size) if size else Found(DAMAGED)
+                )
+            if any(results[at].size == DAMAGED for at in spans[found]):
                 with contextlib.suppress(BaseError, OSError):  # A read-only store is still of use.
                     self._remove(found)
 
         list(self._readers.map(read_object, spans))
-        return sizes
+        return results
 
     def write(self, entries: Sequence[Entry], pages: Pages) -> list[int]:
         self._finder.find(chains_of(entries), (), leading=True)
@@ -101,7 +115,7 @@ class S3Records(RecordStore):
             self._bucket.put(name.path(), np.concatenate(parts).data, use_multipart=False)
             return name, index
 
-        chains = chains_of(records)
+        chains = [part for chain in chains_of(records) for part in _split_by_stamp(chain)]
         objects = list(self._writers.map(put, chains))
         links = [
             name.path(block)
@@ -119,13 +133,42 @@ class S3Records(RecordStore):
 
     def purge(self, digest: bytes) -> Iterator[int]:
         try:
-            for page in self._bucket.list(digest.hex(), chunk_size=_PURGE_NAMES):
-                names = {each["path"]: ObjectName.parse(each["path"]) for each in page}
-                ours = {path: name for path, name in names.items() if name}
+            for ours in self._listing(digest.hex()):
                 self._bucket.delete(list(ours))
                 yield sum(name.records for path, name in ours.items() if path == name.path())
         finally:
             self._finder.forget()
+
+    def sweep(self, doomed: Callable[[Stamp], bool]) -> Iterator[int]:
+        """An object is judged by its first record. Its links go in a second pass."""
+
+        def is_to_go(name: ObjectName) -> bool:
+            try:
+                head = self._bucket.get_range(name.path(), start=0, length=HEADER_BYTES)
+            except FileNotFoundError:
+                return False
+            return is_doomed(bytes(head), doomed)
+
+        gone: set[ObjectName] = set()
+        try:
+            for page in self._listing():
+                objects = [name for path, name in page.items() if path == name.path()]
+                chosen = list(itertools.compress(objects, self._writers.map(is_to_go, objects)))
+                self._bucket.delete([name.path() for name in chosen])
+                gone.update(chosen)
+                yield sum(name.records for name in chosen)
+            for page in self._listing() if gone else ():
+                self._bucket.delete([path for path, name in page.items() if name in gone])
+                yield 0
+        finally:
+            if gone:
+                self._finder.forget()
+
+    def _listing(self, prefix: str | None = None) -> Iterator[dict[str, ObjectName]]:
+        """The objects and their links, by path, a page at a time."""
+        for page in self._bucket.list(prefix, chunk_size=_PURGE_NAMES):
+            names = {each["path"]: ObjectName.parse(each["path"]) for each in page}
+            yield {path: name for path, name in names.items() if name}
 
     def _spans(self, entries: Sequence[Entry]) -> dict[Object, dict[int, range]]:
         """Where each object has which of the entries."""

@@ -55,6 +55,19 @@ class SharedStore(ABC):
                 self.delete(names)
             yield len(names)
 
+    def get_heads(self, names: Sequence[str], size: int) -> list[bytes | None]:
+        """The first bytes of each record, or None if it is missing. It should not count as a use.
+
+        With `list_names`, this is how a salt's records, and old ones, are found.
+        """
+        heads = [memoryview(bytearray(size)) for _ in names]
+        sizes = self.get([(name, [head]) for name, head in zip(names, heads, strict=True)])
+        return [bytes(head) if found else None for head, found in zip(heads, sizes, strict=True)]
+
+    @classmethod
+    def can_list(cls) -> bool:
+        return cls.list_names is not SharedStore.list_names
+
     @classmethod
     def can_delete_prefix(cls) -> bool:
         inherited = SharedStore.list_names, SharedStore.delete_prefix

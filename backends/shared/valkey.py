@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -65,6 +66,31 @@ class ValkeyStore(SharedStore):
             while cursor != 0:
                 cursor, names = node.scan(cursor or 0, match=f"{prefix}*", count=_SCAN_KEYS)
                 yield [name.decode(errors="replace") for name in names]
+
+    def get_heads(self, names: Sequence[str], size: int) -> list[bytes | None]:
+        """A server before 7.2 knows no NO-TOUCH, so there a sweep makes all keys look fresh."""
+        server, by_node = self._server, defaultdict[Any, list[str]](list)
+        for name in names:
+            is_cluster = isinstance(server, redis.RedisCluster)
+            node = (
+                server.get_redis_connection(server.get_node_from_key(name))
+                if is_cluster
+                else server
+            )
+            by_node[node].append(name)
+        heads: dict[str, Any] = {}
+        for node, own in by_node.items():
+            pipeline = node.pipeline(transaction=False).execute_command("CLIENT", "NO-TOUCH", "ON")
+            for name in own:
+                pipeline.getrange(name, 0, size - 1)
+            pipeline.execute_command("CLIENT", "NO-TOUCH", "OFF")
+            heads.update(zip(own, pipeline.execute(raise_on_error=False)[1:-1], strict=True))
+        # A key may have moved to another node.
+        failed = [name for name, head in heads.items() if isinstance(head, Exception)]
+        heads.update(
+            zip(failed, self._each(("GETRANGE", n, 0, size - 1) for n in failed), strict=True)
+        )
+        return [heads[name] or None for name in names]
 
     def _expire_old_keys(self) -> None:
         """Those of ucmd 0.1 have no expiry, and most will never be used again."""

@@ -31,14 +31,17 @@ def lock_directory(spec: DriveSpec) -> int:
         if not lock_soon(lock):
             raise DriveRefused("another ucmd daemon is using it, or it is given twice")
         slab = Path(spec.location, "ucmd.slab")
-        before = slab.stat().st_size if slab.exists() else 0
-        if before > _MOST_SHRINKAGE * spec.size and not spec.may_shrink:
-            raise DriveRefused(
-                f"it has {format_size(before)}, and at {format_size(spec.size)} it would lose "
-                "most of its blocks; correct the size, or pass --ssd-shrink"
-            )
+        check_shrinkage(spec, slab.stat().st_size if slab.exists() else 0)
         undo.pop_all()
     return lock
+
+
+def check_shrinkage(spec: DriveSpec, before: int) -> None:
+    if before > _MOST_SHRINKAGE * spec.size and not spec.may_shrink:
+        raise DriveRefused(
+            f"it has {format_size(before)}, and at {format_size(spec.size)} it would lose "
+            "most of its blocks; correct the size, or pass --ssd-shrink"
+        )
 
 
 def check_format(directory: Path) -> None:

@@ -57,6 +57,7 @@ def lmcache(memory_bytes: int) -> Iterator[Cache]:
         *("--http-host", "127.0.0.1", "--http-port", http_port, "--eviction-policy", "LRU"),
         *("--l1-size-gb", memory_bytes / 2**30, "--no-l1-use-lazy"),
         *("--chunk-size", LMCACHE_CHUNK_TOKENS, "--disable-observability"),
+        *("--supported-transfer-mode", "auto", "--shm-name", f"lmcache-bench-{port}"),
     ]
     env = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1", "LMCACHE_LOG_LEVEL": "WARNING"}
     connector = {

@@ -13,10 +13,13 @@ using RunTuple = std::tuple<Address, int64_t, uint32_t>;
 
 auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle keys,
            bool hold_until_used, uint32_t start, uint32_t limit, uint64_t request,
-           std::string_view task, uint32_t floor, const std::vector<uint16_t>& floored_groups) {
+           std::string_view task, uint32_t floor, const std::vector<uint16_t>& floored_groups,
+           bool handoff) {
   const std::vector<Hash> hashes = keys_from(keys);
-  Request message{.id = request,
-                  .flags = static_cast<uint16_t>(hold_until_used ? kHoldUntilUsed : 0),
+  Request message{.op = Op::kMatch,
+                  .id = request,
+                  .flags = static_cast<uint16_t>((hold_until_used ? kHoldUntilUsed : 0) |
+                                                 (handoff ? kHandoff : 0)),
                   .start = start,
                   .limit = limit,
                   .floor = floor,
@@ -51,10 +54,26 @@ bool poll_stores(const Handle<Session>& session, const SpaceHandle& space, nb::h
   }
 }
 
+// Makes a call about a prefix, with no GIL. It gives what a kMatch does, and whether it is pending.
+template <typename Call>
+nb::tuple about_prefix(nb::handle keys, Call call) {
+  const std::vector<Hash> hashes = keys_from(keys);
+  MatchResult result{};
+  Fault fault = Fault::kNone;
+  try {
+    const ReleasedGil unlocked;
+    result = call(hashes);
+  } catch (const Unanswered& unanswered) {
+    fault = unanswered.fault;
+  }
+  return nb::make_tuple(static_cast<int>(fault), result.longest, result.present, result.pending,
+                        nb::bytes(result.usable.data(), result.usable.size()));
+}
+
 Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb::handle keys,
                          const nb::list& block_ids, nb::handle parent, std::string_view task,
-                         uint32_t decoded, bool essential, bool durable,
-                         const std::vector<std::pair<uint16_t, uint32_t>>& floors) {
+                         uint32_t decoded, bool essential, bool durable, bool handoff,
+                         uint64_t salt, const std::vector<std::pair<uint16_t, uint32_t>>& floors) {
   Transfer::Order order;
   order.storing = storing;
   order.binding = binding.shared;
@@ -64,6 +83,8 @@ Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb:
   order.decoded = decoded;
   order.essential = essential;
   order.durable = durable;
+  order.handoff = handoff;
+  order.salt = salt;
   order.floors = {floors.begin(), floors.end()};
   const size_t count = order.keys.size();
   for (size_t group = 0; group < binding->layouts.size(); ++group) {
@@ -128,7 +149,7 @@ void bind_descriptions(nb::module_& module) {
              new (self) Handle<const Binding>{std::make_shared<Binding>(std::move(binding))};
            })
       .def("prepare", &prepare, "storing"_a, "keys"_a, "block_ids"_a, "parent"_a.none(), "task"_a,
-           "decoded"_a, "essential"_a, "durable"_a, "floors"_a);
+           "decoded"_a, "essential"_a, "durable"_a, "handoff"_a, "salt"_a, "floors"_a);
 }
 
 void bind_session(nb::module_& module) {
@@ -158,6 +179,31 @@ void bind_session(nb::module_& module) {
              self->close_all_but(digests);
            })
       .def("match", &match)
+      .def("locate",
+           [](Self& self, const SpaceHandle& space, nb::handle keys) {
+             return about_prefix(keys, [&](const auto& hashes) {
+               return self->match(*space.shared, hashes, {.op = Op::kLocate});
+             });
+           })
+      .def("prefetch",
+           [](Self& self, const SpaceHandle& space, nb::handle keys, double nap_seconds) {
+             return about_prefix(keys, [&](const auto& hashes) {
+               return self->prefetch(*space.shared, hashes, from_seconds(nap_seconds));
+             });
+           })
+      .def("pin",
+           [](Self& self, const SpaceHandle& space, nb::handle keys, uint32_t milliseconds,
+              uint64_t salt) {
+             return about_prefix(keys, [&](const auto& hashes) {
+               return self->match(*space.shared, hashes,
+                                  {.op = Op::kPin, .pin_milliseconds = milliseconds, .salt = salt});
+             });
+           })
+      .def("arena",
+           [](Self& self) {
+             const ArenaSize arena = self->arena();
+             return std::pair(uint64_t{arena.pages} * self->page_bytes(), arena.epoch);
+           })
       .def("has_stores", [](Self& self) { return self->has_stores(); })
       .def("poll_stores", &poll_stores)
       .def(
@@ -179,7 +225,8 @@ void bind_session(nb::module_& module) {
           },
           WithoutGil())
       .def("hung_up", [](Self& self) { return self->hung_up(); })
-      .def("set_registered", [](Self& self, uint64_t bytes) { self->registered_bytes = bytes; })
+      .def("set_registered",
+           [](Self& self, uint64_t bytes, uint32_t epoch) { self->set_registered(bytes, epoch); })
       .def(
           "set_pools",
           [](Self& self, const std::vector<PoolTuple>& tuples) {
@@ -201,6 +248,7 @@ void bind_transfers(nb::module_& module) {
       .def(
           "wait", [](Self& self, double seconds) { return self->wait(from_seconds(seconds)); },
           WithoutGil())
+      .def("added", [](Self& self) { return self->added(); })
       .def("count", [](Self& self) { return self->count(); });
 
   module.def("instruction_sets", &instruction_sets);

@@ -4,7 +4,7 @@
 #include <system_error>
 
 #include "bindings/bindings.h"
-#include "cache/entry_table.h"
+#include "cache/tier.h"
 #include "client/layout.h"
 #include "common/memfd.h"
 #include "common/memory.h"
@@ -28,6 +28,7 @@ void bind_common(nb::module_& module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("RINGS_BYTES") = sizeof(SharedRings);
   module.attr("MAX_LOOKUP_KEYS") = kMaxLookupKeys;
+  module.attr("MAX_LOCATED_KEYS") = kMaxLocatedKeys;
   module.attr("MAX_TASK_BYTES") = kMaxTaskBytes;
   module.attr("ALL_BLOCKS") = kAllBlocks;
   module.attr("MAX_GROUPS") = kMaxGroups;
@@ -41,7 +42,9 @@ void bind_common(nb::module_& module) {
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
   module.def("create_memfd", &create_memfd);
   module.def("create_sealed_memfd", &create_sealed_memfd, nb::arg(), nb::arg(),
-             nb::arg("huge_pages") = false);
+             nb::arg("huge_pages") = false, nb::arg("may_grow") = false);
+  module.def("punch_hole", &punch_hole, WithoutGil());
+  module.def("default_history_bytes", &default_history_bytes);
   module.def("table_bytes", &EntryTable::bytes_for);
 
   using Self = Handle<Mapping>;
@@ -63,7 +66,10 @@ void bind_common(nb::module_& module) {
           [](Self& self, size_t offset, size_t bytes) { self->populate(offset, bytes); },
           WithoutGil())
       .def(
-          "lock", [](Self& self, bool lazily) { self->lock(lazily); }, WithoutGil())
+          "lock", [](Self& self, size_t bytes, bool lazily) { self->lock(bytes, lazily); },
+          WithoutGil())
+      .def(
+          "unlock_from", [](Self& self, size_t offset) { self->unlock_from(offset); }, WithoutGil())
       .def("close", [](Self& self) { self->unmap(); }, WithoutGil());
 }
 

@@ -25,6 +25,7 @@ using bindings::to_dict;
 nb::dict to_dict(const Traffic& traffic) {
   nb::dict dict;
   dict["lookups"] = traffic.lookups;
+  dict["handoffs"] = traffic.handoffs;
   dict["engine_blocks"] = traffic.engine_blocks;
   dict["requested_blocks"] = traffic.requested_blocks;
   dict["hit_blocks"] = traffic.hit_blocks;
@@ -33,6 +34,7 @@ nb::dict to_dict(const Traffic& traffic) {
   dict["loaded_bytes"] = traffic.loaded_bytes;
   dict["stored_blocks"] = traffic.stored_blocks;
   dict["stored_bytes"] = traffic.stored_bytes;
+  dict["essential_blocks"] = traffic.essential_blocks;
   dict["declined_stores"] = traffic.declined_stores;
   dict["saved_tokens"] = traffic.saved_tokens;
   constexpr const char* kCauses[kMissCauses] = {"never_stored", "evicted", "other_namespace",
@@ -66,6 +68,7 @@ nb::dict to_dict(const NamespaceStats& space) {
   nb::dict dict = to_dict(space.traffic);
   dict["digest"] = nb::bytes(&space.digest, sizeof(Hash));
   dict["description"] = nb::bytes(space.description.data(), space.description.size());
+  dict["serial"] = space.serial;
   dict["quota"] = space.quota;
   dict["private"] = space.is_private;
   dict["clients"] = space.clients;
@@ -104,6 +107,10 @@ nb::dict stats_of(RingServer& server) {
   dict["longest_pause_seconds"] = std::chrono::duration<double>(stats.longest_pause).count();
   dict["traffic"] = to_dict(stats.traffic);
   dict["holds"] = stats.holds;
+  dict["pins"] = nb::make_tuple(stats.pins, stats.pinned_bytes, stats.pin_limit_bytes);
+  nb::dict quotas;
+  for (const auto& [model, bytes] : stats.quota_bytes) quotas[model.c_str()] = bytes;
+  dict["quota_bytes"] = quotas;
   nb::dict latencies;
   latencies["lookup"] = to_tuple(stats.latencies.lookup);
   latencies["load"] = to_tuple(stats.latencies.load);
@@ -123,6 +130,10 @@ nb::dict to_dict(const Recorder::Note& note) {
   dict["parent"] = nb::bytes(note.parent ? &*note.parent : nullptr, note.parent ? sizeof(Hash) : 0);
   dict["request"] = note.request;
   dict["engine_keys"] = note.engine_keys;
+  dict["loadable_keys"] = note.loadable_keys;
+  std::vector<std::pair<uint32_t, std::vector<uint32_t>>> groups;
+  for (const GroupSpec& group : note.groups) groups.emplace_back(group.window, group.shard_bytes);
+  dict["groups"] = groups;
   dict["reply_tokens"] = note.reply_tokens;
   dict["keys_before"] = note.keys_before;
   dict["decoded_keys"] = note.decoded_keys;
@@ -140,11 +151,11 @@ nb::tuple drain_recorder(RingServer& server, bool keep_recording) {
   return nb::make_tuple(notes, batch.dropped);
 }
 
-nb::tuple evict_purged(RingServer& server, bool list_entries) {
+nb::tuple evict_purged(RingServer& server, bool list_entries, uint64_t cutoff) {
   constexpr size_t kEntriesPerBatch = 1024;
   const Purged purged = [&] {
     const ReleasedGil unlocked;
-    return server.evict_purged(list_entries);
+    return server.evict_purged(list_entries, cutoff);
   }();
   nb::list batches;
   for (size_t first = 0; first < purged.entries.size(); first += kEntriesPerBatch) {
@@ -156,37 +167,78 @@ nb::tuple evict_purged(RingServer& server, bool list_entries) {
   return nb::make_tuple(purged.dram_blocks, purged.drive_blocks, batches);
 }
 
+nb::list pins_of(RingServer& server) {
+  const auto pins = [&] {
+    const ReleasedGil unlocked;
+    return server.with_cache([](Cache& cache) { return cache.pins().list(); });
+  }();
+  nb::list all;
+  for (const auto& [id, space, blocks, bytes, until] : pins) {
+    all.append(nb::make_tuple(id, nb::bytes(&space, sizeof space), blocks, bytes, until));
+  }
+  return all;
+}
+
 }  // namespace
 
 void bind_server(nb::module_& module) {
   module.def("policy_names", &policy_names);
 
   nb::class_<TierOptions>(module, "TierOptions")
-      .def(nb::init<int, uint32_t, uint32_t, std::string, std::optional<uint64_t>, bool,
+      .def(nb::init<int, uint32_t, uint32_t, std::string, std::optional<uint64_t>,
                     std::vector<uint32_t>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("history").none() = nb::none(),
-           nb::arg("may_decline") = false, nb::arg("volumes") = std::vector<uint32_t>());
+           nb::arg("volumes") = std::vector<uint32_t>());
 
   nb::class_<RingServer> server(module, "RingServer");
   bind_tiering(module, server);
   bind_erasure(module);
+  nb::class_<CacheSettings>(module, "CacheSettings")
+      .def("__init__", [](CacheSettings* self, double hold_seconds, bool may_decline,
+                          const TieringOptions& below, double pin_share, double max_age_seconds) {
+        new (self) CacheSettings{from_seconds(hold_seconds), may_decline, below, pin_share,
+                                 from_seconds(max_age_seconds)};
+      });
   server
+      .def("__init__",
+           [](RingServer* self, const TierOptions& dram, double grant_seconds,
+              const CacheSettings& settings) {
+             new (self) RingServer({dram, from_seconds(grant_seconds), settings});
+           })
+      .def("configure", &RingServer::configure, WithoutGil())
       .def(
-          "__init__",
-          [](RingServer* self, const TierOptions& dram, double hold_seconds, double grant_seconds,
-             const TieringOptions& below) {
-            new (self)
-                RingServer({dram, from_seconds(hold_seconds), from_seconds(grant_seconds), below});
+          "resize_dram",
+          [](RingServer& self, uint32_t pages) {
+            self.with_cache([&](Cache& cache) { cache.resize_dram(pages); });
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg())
+          WithoutGil())
+      .def(
+          "announce_arena",
+          [](RingServer& self, uint32_t pages, uint32_t epoch) {
+            self.announce_arena({pages, epoch});
+          },
+          WithoutGil())
+      .def(
+          "relocate",
+          [](RingServer& self, const Handle<Mapping>& arena) {
+            return self.relocate(arena->data());
+          },
+          WithoutGil())
+      .def("pins", &pins_of)
+      .def(
+          "unpin",
+          [](RingServer& self, uint64_t id) {
+            return self.with_cache([&](Cache& cache) { return cache.pins().unpin(id); });
+          },
+          WithoutGil())
       .def("adopt", &RingServer::adopt, WithoutGil())
       .def("narrow_adoption", &RingServer::narrow_adoption, WithoutGil())
       .def("ping", &RingServer::ping, WithoutGil())
       .def("begin_purge",
-           [](RingServer& self, const nb::bytes& packed) {
+           [](RingServer& self, const nb::bytes& packed, const std::vector<uint64_t>& salts) {
              const auto digests = to_digests(packed);
              const ReleasedGil unlocked;
-             self.begin_purge(digests);
+             self.begin_purge(digests, salts);
            })
       .def("evict_purged", &evict_purged)
       .def("end_purge",
@@ -195,12 +247,7 @@ void bind_server(nb::module_& module) {
              const ReleasedGil unlocked;
              self.end_purge(digests);
            })
-      .def(
-          "set_quotas",
-          [](RingServer& self, const std::vector<std::pair<std::string, double>>& quotas) {
-            self.with_cache([&](Cache& cache) { cache.set_quotas(quotas); });
-          },
-          WithoutGil())
+      .def("set_quotas", &RingServer::set_quotas, WithoutGil())
       .def("attach", &RingServer::attach, WithoutGil())
       .def("hang_up", &RingServer::hang_up, WithoutGil())
       .def("detach", &RingServer::detach, WithoutGil())

@@ -66,6 +66,8 @@ nb::object next_job(RingServer& server, BackendId backend, double seconds) {
   nb::dict arguments;
   arguments["entries"] = to_bytes(job->entries);
   arguments["places"] = to_bytes(job->places);
+  arguments["stamps"] = to_bytes(job->stamps);
+  arguments["cutoff"] = job->cutoff;
   arguments["before"] = to_bytes(job->before);
   arguments["leading"] = job->leading;
   return nb::make_tuple(job->id, kKinds[static_cast<size_t>(job->kind)], arguments);
@@ -94,7 +96,7 @@ nb::list take_changes(RingServer& server, BackendId drive) {
 
 void forget_drive(RingServer& server, BackendId drive) {
   server.with_cache([&](Cache& cache) { cache.drives()->catalog.keep_rows(drive, true); });
-  server.evict_from_drive(drive, std::nullopt);
+  server.evict_from_drive(drive, std::nullopt, {});
   server.with_cache([&](Cache& cache) { cache.drives()->catalog.keep_rows(drive, false); });
 }
 
@@ -114,6 +116,8 @@ std::vector<std::pair<uint64_t, uint64_t>> free_ranges(Tiering& tiering, Backend
 
 void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
   module.attr("MAX_DRIVES") = kMaxDrives;
+  module.attr("FIRST_STORE") = kFirstStore;
+  module.attr("MAX_STORES") = kMaxStores;
   module.attr("DRIVE_PAGE_BYTES") = kDrivePageBytes;
   module.attr("ROWS_PER_BATCH") = kRowsPerBatch;
   module.attr("DAMAGED") = kDamagedBytes;
@@ -122,7 +126,7 @@ void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
       .def(
           "__init__",
           [](TieringOptions* self, std::optional<TierOptions> drives, uint64_t max_drive_entries,
-             size_t stores, double probe_seconds) {
+             StoreIndex::Stores stores, double probe_seconds) {
             new (self)
                 TieringOptions{drives, max_drive_entries, stores, from_seconds(probe_seconds)};
           },
@@ -135,11 +139,16 @@ void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
                  self, [](Tiering& tiering) { return tiering.at.drives->tier.stats(); }));
            })
       .def("next_job", &next_job)
-      .def("finish_job",
-           [](RingServer& self, uint64_t job, std::vector<int64_t> results,
-              std::vector<uint64_t> checksums) {
-             self.finish_job(job, {std::move(results), std::move(checksums)});
-           })
+      .def(
+          "finish_job",
+          [](RingServer& self, uint64_t job, std::vector<int64_t> results,
+             std::vector<uint64_t> checksums, const nb::bytes& packed) {
+            std::vector<Stamp> stamps(packed.size() / sizeof(Stamp));
+            std::ranges::copy(view_of(packed).first(stamps.size() * sizeof(Stamp)),
+                              std::as_writable_bytes(std::span(stamps)).begin());
+            self.finish_job(job, {std::move(results), std::move(checksums), std::move(stamps)});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("stamps") = nb::bytes(""))
       .def("set_service",
            method(+[](Tiering& tiering, BackendId id, bool readable, bool writable, bool resting) {
              tiering.set_service(id, readable, writable, resting);
@@ -161,12 +170,13 @@ void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
       .def("forget_drive", &forget_drive, WithoutGil())
       .def(
           "evict_from_drive",
-          [](RingServer& self, BackendId drive, const std::optional<nb::bytes>& packed) {
+          [](RingServer& self, BackendId drive, const std::optional<nb::bytes>& packed,
+             const std::vector<uint64_t>& salts) {
             const auto digests = packed ? std::optional(to_digests(*packed)) : std::nullopt;
             const ReleasedGil unlocked;
-            return self.evict_from_drive(drive, digests);
+            return self.evict_from_drive(drive, digests, salts);
           },
-          nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg().none(), nb::arg())
       .def("forget_shared",
            [](RingServer& self, const nb::bytes& packed) {
              const auto digests = to_digests(packed);
@@ -174,6 +184,9 @@ void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
                for (const Hash& digest : digests) tiering.at.forget_shared(digest);
              });
            })
+      .def("drive_releases", method(+[](Tiering& tiering, BackendId drive) {
+             return tiering.at.drives->tier.pages(drive).releases();
+           }))
       .def("free_ranges", method(&free_ranges));
 }
 

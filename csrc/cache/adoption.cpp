@@ -4,13 +4,13 @@ namespace ucmd {
 
 void Adoption::adopt(Owners alive) {
   EntryTable& table = dram_.entries();
-  std::vector<EntryId> entries;
+  std::vector<EntryId> entries, prefixes;
   std::vector<Namespace*> spaces;
   for (const EntryId id : table.recover(alive)) {
     if (table[id].state == EntryState::kNote) {
       spaces.push_back(&namespaces_.open(NamespaceSpec::unpack(table.note(id)), id));
     } else {
-      entries.push_back(id);
+      (table[id].state == EntryState::kPinNote ? prefixes : entries).push_back(id);
     }
   }
   take_pages(entries);
@@ -22,6 +22,7 @@ void Adoption::adopt(Owners alive) {
     }
     if (table[id].published()) list(id);
   }
+  for (const EntryId id : prefixes) prefixes_.adopt(id);
   for (Namespace* space : spaces) namespaces_.close(*space);
 }
 

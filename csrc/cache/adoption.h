@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cache/namespaces.h"
-#include "cache/tier.h"
+#include "cache/pinned_prefixes.h"
 
 namespace ucmd {
 
@@ -9,7 +9,8 @@ namespace ucmd {
 // had pinned stays pinned until they are known to have let go.
 class Adoption {
  public:
-  Adoption(Tier& dram, Namespaces& namespaces) : dram_(dram), namespaces_(namespaces) {}
+  Adoption(Tier& dram, Namespaces& namespaces, PinnedPrefixes& prefixes)
+      : dram_(dram), namespaces_(namespaces), prefixes_(prefixes) {}
 
   // Fills the empty tier from its table. Throws if that is inconsistent, and then the tier must
   // not be used.
@@ -23,6 +24,7 @@ class Adoption {
 
   Tier& dram_;
   Namespaces& namespaces_;
+  PinnedPrefixes& prefixes_;
   std::vector<std::pair<EntryId, Owners>> pinned_;
 };
 

@@ -10,8 +10,6 @@ namespace {
 
 constexpr size_t kMaxOpenNamespaces = 1 << 14;  // Per attachment, like the next.
 constexpr size_t kMaxGrants = 256;
-// A request is waited for as long as a hold lasts, but a prefill step may outlast a short hold.
-constexpr std::chrono::seconds kLeastPatience{5};
 
 }  // namespace
 
@@ -26,14 +24,11 @@ uint64_t Attachment::pinned_bytes(Place place) const {
 Cache::Cache(const CacheOptions& options)
     : tiers_{std::make_unique<Tier>(options.dram)},
       namespaces_(dram().entries()),
-      adoption_(dram(), namespaces_),
-      tiering_(
-          options.below.drives || options.below.stores > 0
-              ? std::make_unique<Tiering>(options.below, dram(), namespaces_, options.hold_lifetime)
-              : nullptr),
-      holds_(dram(), drives() ? &drives()->tier : nullptr, options.hold_lifetime),
-      matcher_(dram(), tiering_ ? &tiering_->at : nullptr),
-      requests_(dram(), drives(), std::max<Duration>(options.hold_lifetime, kLeastPatience)),
+      pins_(dram(), namespaces_),
+      adoption_(dram(), namespaces_, pins_),
+      holds_(dram()),
+      matcher_(dram(), nullptr),
+      requests_(dram(), pins_),
       grant_lifetime_(options.grant_lifetime) {
   dram().on_withdraw = [this](const Block& block, const Entry& entry) {
     if (tiering_) tiering_->writer.withdrawn(block);
@@ -45,11 +40,11 @@ Cache::Cache(const CacheOptions& options)
     }
   };
   retirement_.add_tier(dram(), &Namespace::dram);
-  if (drives()) retirement_.add_tier(drives()->tier, &Namespace::lower);
   dram().on_victim = [this](BlockId victim) { follow_eviction(victim); };
   requests_.count = [this](const Hash& space, const LookupCounts& counts) {
     count_lookup(space, counts);
   };
+  configure(options.settings);
 }
 
 // Leaves nothing behind that only the victim made useful.
@@ -139,7 +134,8 @@ void Cache::count_lookup(const Hash& digest, const LookupCounts& counts) {
        {&traffic_, client != attachments_.end() ? &client->second.traffic : nullptr,
         space ? &space->traffic : nullptr}) {
     if (traffic == nullptr) continue;
-    ++traffic->lookups;
+    ++(counts.handoff ? traffic->handoffs : traffic->lookups);
+    if (counts.handoff) continue;
     traffic->engine_blocks += counts.engine_blocks;
     traffic->requested_blocks += counts.requested_blocks;
     traffic->hit_blocks += counts.hit_blocks;
@@ -156,8 +152,12 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
   if (named ? open->lookups == 1 || open->uncounted : !(request.flags & kUncounted)) {
     const bool late = has_stores() && tiering_->probes.awaited_in_vain(space, wanted);
     const LookupCounts counts{
-        client.id, matcher_.start(), static_cast<uint32_t>(wanted.size()), longest,
-        misses_ ? misses_->explain(space, wanted.subspan(longest), late) : MissCounts{}};
+        client.id,
+        matcher_.start(),
+        static_cast<uint32_t>(wanted.size()),
+        longest,
+        misses_ ? misses_->explain(space, wanted.subspan(longest), late) : MissCounts{},
+        (request.flags & kHandoff) != 0};
     if (named) {
       (open->lookups == 1 ? open->uncounted : open->later_answer) = counts;
     } else {
@@ -198,7 +198,8 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   if (client.grants.size() == kMaxGrants) return {Verdict::kBusy};
 
   const bool storing = request.op == Op::kReserve;
-  if (storing && namespaces_.purging.contains(space.spec.digest)) return {Verdict::kEnd};
+  if (storing && is_purging(space, request.salt)) return {Verdict::kEnd};
+  evict_expired(space, keys);
   const bool durable = storing && request.flags & kDurable;
   if (durable && tiering_ && tiering_->writer.overloaded()) return {Verdict::kPending};
 
@@ -210,6 +211,8 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   }
   Grant grant{.storing = storing,
               .durable = durable,
+              .essential = (request.flags & kEssential) != 0,
+              .salt = request.salt,
               .block_bytes = chain.block_bytes(),
               .space = &space,
               .group = request.group,
@@ -257,11 +260,12 @@ Verdict Cache::consult_tiering(const Chain& chain, const Grant& grant, Verdict v
   return verdict == Verdict::kEnd && pending ? Verdict::kPending : verdict;
 }
 
-uint32_t Cache::commit(Attachment& client, const Request& request, Time now) {
+Reply Cache::commit(Attachment& client, const Request& request, Time now) {
   const auto found = client.grants.find(request.id);
   if (found == client.grants.end()) throw ProtocolError("no such grant");
   Grant& grant = found->second;
-  if (misses_) (grant.storing ? latencies_.store : latencies_.load).add(now - grant.began);
+  if (misses_ && client.counted)
+    (grant.storing ? latencies_.store : latencies_.load).add(now - grant.began);
   if (!grant.storing) {
     for (Traffic* traffic : books(client, *grant.space)) {
       traffic->loaded_blocks += grant.count;
@@ -270,22 +274,23 @@ uint32_t Cache::commit(Attachment& client, const Request& request, Time now) {
     }
   }
   if (!requests_.reachable(grant)) grant.truncate(0);
-  const uint32_t in_place = grant.stale() ? 0 : publish(client, grant);
+  const Reply reply =
+      grant.stale() ? Reply{} : Reply{.count = grant.count, .present = publish(client, grant)};
   requests_.stored(grant, now);
   if (tiering_ && grant.storing)
     tiering_->writer.stored(grant.stakes[0].claims, grant.durable, now);
   release(client, request.id);
-  return in_place;
+  return reply;
 }
 
 uint32_t Cache::publish(Attachment& client, Grant& grant) {
   // Where another writer came first, this one's bytes must not reach a pool either.
   std::vector<bool> lost(grant.count);
-  uint64_t stored = 0;
+  uint32_t stored = 0;
   for (const Stake& stake : grant.stakes) {
     for (const Stake::Pin& pin : stake.pins) {
       if (!pin.writing) {
-        stake.tier->count_load();
+        if (client.counted) stake.tier->count_load();
       } else if (stake.place != kDram) {
         const bool serving = serving_pools_ >> stake.place & 1;
         const uint16_t shard = stake.tier->entries()[pin.entry].key.shard;
@@ -305,9 +310,10 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
   }
   for (Traffic* traffic : books(client, *grant.space)) {
     traffic->stored_blocks += stored;
-    traffic->stored_bytes += stored * grant.block_bytes;
+    traffic->stored_bytes += uint64_t{stored} * grant.block_bytes;
+    traffic->essential_blocks += grant.essential ? stored : 0;
   }
-  return grant.count;
+  return stored;
 }
 
 void Cache::release(Attachment& client, uint64_t grant_id) {
@@ -315,11 +321,13 @@ void Cache::release(Attachment& client, uint64_t grant_id) {
   if (!client.closing.empty()) finish_closing(client);
 }
 
-void Cache::begin_purge(std::span<const Hash> digests) {
+void Cache::begin_purge(std::span<const Hash> digests, std::span<const uint64_t> salts) {
+  std::ranges::copy(salts, std::back_inserter(namespaces_.retention.purged_salts));
   for (const Hash& digest : digests) namespaces_.begin_purge(digest);
+  pins_.end_purged();
   for (auto& [id, client] : attachments_) {
     for (auto& [grant_id, grant] : client.grants) {
-      if (grant.storing && namespaces_.purging.contains(grant.space->spec.digest)) grant.go_stale();
+      if (grant.storing && is_purging(*grant.space, grant.salt)) grant.go_stale();
     }
   }
 }
@@ -334,7 +342,7 @@ Time Cache::expire(Time now) {
       }
     }
   }
-  return std::min({next_stale_grant_, holds_.expire(now), requests_.expire(now),
+  return std::min({next_stale_grant_, holds_.expire(now), requests_.expire(now), pins_.expire(now),
                    tiering_ ? tiering_->advance(now) : Time::max()});
 }
 
@@ -343,17 +351,6 @@ void Cache::diagnose() {
   requests_.misses = misses_.get();
   namespaces_.on_added = [this](const EntryKey& key) { misses_->stored(key); };
   namespaces_.on_damaged = [this](const EntryKey& key) { misses_->damaged(key.space, key.block); };
-}
-
-void Cache::set_quotas(const std::vector<std::pair<std::string, double>>& quotas) {
-  std::vector<double> shares;
-  for (const auto& [model, share] : quotas) {
-    namespaces_.quota_models.push_back(model);
-    shares.push_back(share);
-  }
-  auto quota_of = [this](GroupId group) { return namespaces_.quota_of(group); };
-  dram().set_quotas(shares, quota_of);
-  if (drives()) drives()->tier.set_quotas(shares, quota_of);
 }
 
 void Cache::add_pool(Place place, const TierOptions& options) {

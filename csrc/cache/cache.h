@@ -32,16 +32,25 @@ struct Attachment {
   std::vector<Namespace*> closing;  // Closed, but a grant still names them.
   std::map<uint64_t, Grant> grants;
   Traffic traffic;
+  bool counted = true;           // A probe's traffic is its own alone.
   bool load_is_request = false;  // No lookup announced its latest load.
 
   uint64_t pinned_bytes(Place place) const;
 };
 
+// What can change while the cache runs.
+struct CacheSettings {
+  Duration hold_lifetime{};
+  bool may_decline = false;  // Whether DRAM's policy may take only the head of a prompt.
+  TieringOptions below{};
+  double pin_share = 0;
+  Duration max_age{};  // Zero for no limit.
+};
+
 struct CacheOptions {
   TierOptions dram;
-  Duration hold_lifetime;
   Duration grant_lifetime;
-  TieringOptions below{};
+  CacheSettings settings;
 };
 
 // Everything the daemon knows of its contents, and the operations that clients ask for. One
@@ -52,6 +61,10 @@ struct CacheOptions {
 class Cache {
  public:
   explicit Cache(const CacheOptions& options);
+
+  void configure(const CacheSettings& settings);
+  // See Relocation for what must follow a shrink.
+  void resize_dram(uint32_t pages);
 
   Attachment& attach(AttachmentId id, Owners owner = 0);
   // Only for a client that can no longer touch its pages.
@@ -65,6 +78,7 @@ class Cache {
   void match(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
              Answer answer) {
     Namespace& space = space_of(client, request);
+    evict_expired(space, keys);
     const uint32_t longest = matcher_.run(space, keys, request);
     const size_t start = matcher_.start(), limit = matcher_.limit();
     if (request.flags & kPolling) {
@@ -80,32 +94,37 @@ class Cache {
     OpenRequest* open = judged ? requests_.looked_up(space, request, keys, matcher_, now) : nullptr;
     if (open) reply.admitted = requests_.judge(space, *open, now);
     answer(reply, matcher_.usable());
-    if (misses_) latencies_.lookup.add(Clock::now() - now);
+    if (misses_ && client.counted) latencies_.lookup.add(Clock::now() - now);
     if (!judged) open = requests_.looked_up(space, request, keys, matcher_, now);
     record_match(client, space, request, keys.first(limit), open, now);
   }
   void end_request(Attachment& client, const Request& request, Time now) {
     requests_.ended(space_of(client, request), request, now);
   }
+  // None of these three counts as a request.
+  std::vector<Whereabouts> locate(Attachment& client, const Request& request,
+                                  std::span<const Hash> keys);
+  Reply prefetch(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
+  uint32_t pin(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
   // Call before reading the traffic.
   void count_open_requests() { requests_.count_all(); }
   // Serves a kAcquire or a kReserve.
   Reply grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
               std::vector<Placement>& placements);
-  // Returns how many of the grant's leading blocks are in place.
-  uint32_t commit(Attachment& client, const Request& request, Time now);
+  Reply commit(Attachment& client, const Request& request, Time now);
   void release(Attachment& client, uint64_t grant_id);
   // Ends holds and makes grants stale as they fall due. Returns when to call again.
   Time expire(Time now);
   // Does a slice of the work of ending namespaces. Returns when to call again.
   Time retire(Time now) { return retirement_.advance(now); }
   // Adds these to the namespaces that are `purging`. They then take no store, not even one that is
-  // under way, and a daemon that adopts the arena drops their entries.
-  void begin_purge(std::span<const Hash> digests);
+  // under way, and a daemon that adopts the arena drops their entries. The salts take no store
+  // either.
+  void begin_purge(std::span<const Hash> digests, std::span<const uint64_t> salts);
 
   // Turns on the causes of misses, and the latencies, which a simulation has no use for.
   void diagnose();
-  // Each is a model, as in Namespaces, and its share of DRAM and of the drives. Both are empty.
+  // Each is a model, as in Namespaces, and its share of DRAM and of the drives.
   void set_quotas(const std::vector<std::pair<std::string, double>>& quotas);
   // Backs the tables that a first request would touch all over. Any thread may call it.
   void back_tables() {
@@ -117,9 +136,10 @@ class Cache {
   void disable_pool(Place place);
 
   Holds& holds() { return holds_; }
+  PinnedPrefixes& pins() { return pins_; }
   Recorder& recorder() { return requests_.recorder(); }
   Tier* tier(Place place) { return place < kMaxPlaces ? tiers_[place].get() : nullptr; }
-  // Each is null if the daemon has no such backends.
+  // Each is null if the daemon has never had such backends.
   Tiering* tiering() { return tiering_.get(); }
   Drives* drives() { return tiering_ ? tiering_->at.drives.get() : nullptr; }
   bool has_stores() const { return tiering_ && tiering_->has_stores(); }
@@ -133,20 +153,31 @@ class Cache {
   Tier& dram() { return *tiers_[kDram]; }
   static Namespace& space_of(const Attachment& client, const Request& request);
   std::array<Traffic*, 3> books(Attachment& client, Namespace& space) {
-    return {&traffic_, &client.traffic, &space.traffic};
+    return {client.counted ? &traffic_ : &probes_traffic_, &client.traffic, &space.traffic};
   }
+  bool is_purging(const Namespace& space, uint64_t salt) const {
+    return namespaces_.purging.contains(space.spec.digest) || namespaces_.retention.purges(salt);
+  }
+  void start_using(Drives& drives);
+  void apply_quotas(Tier& tier);
+  void evict_expired(const Namespace& space, std::span<const Hash> keys);
+  Whereabouts whereabouts(const Namespace& space, size_t group, const Hash& key);
   void count_lookup(const Hash& digest, const LookupCounts& counts);
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, OpenRequest* open, Time now);
   void finish_closing(Attachment& client);
   void follow_eviction(BlockId victim);
   Verdict consult_tiering(const Chain& chain, const Grant& grant, Verdict verdict);
+  // Returns how many entries DRAM has gained.
   uint32_t publish(Attachment& client, Grant& grant);
 
   std::array<std::unique_ptr<Tier>, kMaxPlaces> tiers_;
   uint32_t serving_pools_ = 0;  // A bit for each place.
   bool any_parts_ = false;      // Spares other models a search at every eviction.
   Namespaces namespaces_;
+  PinnedPrefixes pins_;
+  double pin_share_ = 0;
+  std::vector<double> quota_shares_;
   Adoption adoption_;
   Retirement retirement_{namespaces_};
   std::unique_ptr<Tiering> tiering_;
@@ -157,6 +188,7 @@ class Cache {
   Time next_stale_grant_ = Time::max();
   std::map<AttachmentId, Attachment> attachments_;
   Traffic traffic_;
+  Traffic probes_traffic_;
   Latencies latencies_;
   std::unique_ptr<Misses> misses_;
 };

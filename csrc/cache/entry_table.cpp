@@ -1,6 +1,7 @@
 #include "cache/entry_table.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@ namespace {
 constexpr size_t kHeaderBytes = 4096;  // The arena's creator writes its start.
 constexpr size_t kNeverUsedOffset = 64;
 constexpr size_t kMaxNoteRecords = 1 << 15;
+constexpr size_t kMaxPinRecords = 1 << 15;
 
 size_t records_for(size_t overflow_bytes) {
   return 1 + divide_up(overflow_bytes, sizeof(EntryKey));
@@ -21,22 +23,32 @@ size_t records_for(size_t overflow_bytes) {
 }  // namespace
 
 size_t EntryTable::bytes_for(uint32_t pages) {
-  return kHeaderBytes + (pages + kMaxNoteRecords) * sizeof(Entry);
+  return kHeaderBytes + (pages + kMaxNoteRecords + kMaxPinRecords) * sizeof(Entry);
 }
 
 EntryTable::EntryTable(int descriptor, uint32_t pages)
-    : descriptor_(Descriptor::copy_of(descriptor)),
-      mapping_(descriptor, bytes_for(pages)),
-      records_(reinterpret_cast<Entry*>(mapping_.data() + kHeaderBytes)),
-      never_used_(*reinterpret_cast<uint32_t*>(mapping_.data() + kNeverUsedOffset)) {
-  if (ftruncate(descriptor, mapping_.size()) != 0) throw_errno("ftruncate");
+    : descriptor_(Descriptor::copy_of(descriptor)) {
+  grow(pages);
 }
 
-EntryId EntryTable::add(const EntryKey& key, std::span<const Extent> extents) {
+void EntryTable::grow(uint32_t pages) {
+  struct stat status;
+  if (fstat(descriptor_.number(), &status) != 0) throw_errno("fstat");
+  const size_t bytes = std::max<size_t>(bytes_for(pages), status.st_size);
+  if (mapping_ && bytes <= mapping_->size()) return;
+  auto larger = std::make_unique<Mapping>(descriptor_.number(), bytes);
+  if (ftruncate(descriptor_.number(), bytes) != 0) throw_errno("ftruncate");
+  mapping_ = std::move(larger);
+  records_ = reinterpret_cast<Entry*>(mapping_->data() + kHeaderBytes);
+  never_used_ = reinterpret_cast<uint32_t*>(mapping_->data() + kNeverUsedOffset);
+}
+
+EntryId EntryTable::add(const EntryKey& key, const Stamp& stamp, std::span<const Extent> extents) {
   const auto further = std::as_bytes(extents.subspan(1));
   if (!ensure_room(records_for(further.size()))) return kNone;
   const EntryId id = take_record(EntryState::kUnlisted);
   records_[id].key = key;
+  records_[id].stamp = stamp;
   records_[id].extent = extents.front();
   append(id, further);
   // A crash must not find an owner on a record that is not whole.
@@ -45,14 +57,26 @@ EntryId EntryTable::add(const EntryKey& key, std::span<const Extent> extents) {
 }
 
 EntryId EntryTable::add_note(std::span<const std::byte> bytes) {
+  return has_room_for_note(bytes.size()) ? add_text(EntryState::kNote, bytes) : kNone;
+}
+
+EntryId EntryTable::add_pin(std::span<const std::byte> bytes) {
+  return bytes.size() <= room_for_pin() ? add_text(EntryState::kPinNote, bytes) : kNone;
+}
+
+EntryId EntryTable::add_text(EntryState state, std::span<const std::byte> bytes) {
   const size_t records = records_for(bytes.size());
-  if (!has_room_for_note(bytes.size()) || !ensure_room(records)) return kNone;
-  note_records_ += records;
+  if (!ensure_room(records)) return kNone;
+  (state == EntryState::kNote ? note_records_ : pin_records_) += records;
   const EntryId id = take_record(EntryState::kUnlisted);
   records_[id].extent = {0, static_cast<uint32_t>(bytes.size())};
   append(id, bytes);
-  records_[id].state.store(EntryState::kNote, std::memory_order_release);
+  records_[id].state.store(state, std::memory_order_release);
   return id;
+}
+
+size_t EntryTable::room_for_pin() const {
+  return (kMaxPinRecords - std::min(pin_records_ + 1, kMaxPinRecords)) * sizeof(EntryKey);
 }
 
 bool EntryTable::has_room_for_note(size_t bytes) const {
@@ -81,39 +105,41 @@ std::vector<std::byte> EntryTable::note(EntryId id) const {
 }
 
 void EntryTable::remove(EntryId id) {
-  const bool is_note = records_[id].state.load(std::memory_order_relaxed) == EntryState::kNote;
+  const EntryState state = records_[id].state.load(std::memory_order_relaxed);
   for (; id != kNone; id = records_[id].overflow) {
     records_[id].state.store(EntryState::kFree, std::memory_order_release);
     records_[id].next = std::exchange(first_free_, id);
     --in_use_;
-    note_records_ -= is_note;
+    note_records_ -= state == EntryState::kNote;
+    pin_records_ -= state == EntryState::kPinNote;
   }
 }
 
 std::vector<EntryId> EntryTable::recover(Owners alive) {
   const std::runtime_error damaged("its entry table is damaged");
-  if (kHeaderBytes + size_t{never_used_} * sizeof(Entry) > mapping_.size()) throw damaged;
+  if (kHeaderBytes + size_t{*never_used_} * sizeof(Entry) > mapping_->size()) throw damaged;
   std::vector<EntryId> kept;
-  std::vector<bool> used(never_used_);
-  for (EntryId id = 0; id < never_used_; ++id) {
+  std::vector<bool> used(*never_used_);
+  for (EntryId id = 0; id < *never_used_; ++id) {
     Entry& record = records_[id];
     const EntryState state = record.state;
-    if (state > EntryState::kNote) throw damaged;
+    if (state > EntryState::kPinNote) throw damaged;
     record.owners &= alive;
     const bool in_use = state == EntryState::kUnlisted && record.owners != 0;
-    if (!in_use && state != EntryState::kPublished && state != EntryState::kNote) continue;
+    if (!in_use && state != EntryState::kPublished && state < EntryState::kNote) continue;
     record.next = kNone;
     record.pins = 0;
     kept.push_back(id);
     for (EntryId part = id; part != kNone; part = records_[part].overflow) {
-      if (part >= never_used_ || used[part]) throw damaged;
+      if (part >= *never_used_ || used[part]) throw damaged;
       if (part != id && records_[part].state != EntryState::kOverflow) throw damaged;
       used[part] = true;
       ++in_use_;
       note_records_ += state == EntryState::kNote;
+      pin_records_ += state == EntryState::kPinNote;
     }
   }
-  for (EntryId id = never_used_; id-- > 0;) {
+  for (EntryId id = *never_used_; id-- > 0;) {
     if (used[id]) continue;
     records_[id].state = EntryState::kFree;
     records_[id].next = std::exchange(first_free_, id);
@@ -127,8 +153,8 @@ bool EntryTable::ensure_room(size_t records) {
   constexpr size_t kStepBytes = 256 << 10;
   const size_t needed = kHeaderBytes + (in_use_ + records) * sizeof(Entry);
   if (needed <= allocated_bytes_) return true;
-  if (needed > mapping_.size()) return false;
-  const size_t target = std::min<size_t>(round_up(needed, kStepBytes), mapping_.size());
+  if (needed > mapping_->size()) return false;
+  const size_t target = std::min<size_t>(round_up(needed, kStepBytes), mapping_->size());
   if (fallocate(descriptor_.number(), 0, allocated_bytes_, target - allocated_bytes_) != 0) {
     return false;
   }
@@ -137,8 +163,8 @@ bool EntryTable::ensure_room(size_t records) {
 }
 
 EntryId EntryTable::take_record(EntryState state) {
-  const EntryId id =
-      first_free_ == kNone ? never_used_++ : std::exchange(first_free_, records_[first_free_].next);
+  const EntryId id = first_free_ == kNone ? (*never_used_)++
+                                          : std::exchange(first_free_, records_[first_free_].next);
   ++in_use_;
   Entry& record = records_[id];
   record.overflow = record.next = kNone;

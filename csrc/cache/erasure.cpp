@@ -37,7 +37,10 @@ bool Erasure::is_dirty(EntryId entry) const {
 void Erasure::clean_entry(EntryId id) {
   Entry& entry = tier_.entries()[id];
   // A block's hash would let a guess of its prompt be confirmed.
-  if (entry.state == EntryState::kFree) entry.more_extents = {};
+  if (entry.state == EntryState::kFree) {
+    entry.more_extents = {};
+    entry.stamp = {};
+  }
   if (!entry.published()) return;
   uint32_t left = entry.key.bytes;
   tier_.entries().for_each_extent(id, [&](Extent extent) {
@@ -50,7 +53,12 @@ void Erasure::clean_entry(EntryId id) {
 }
 
 void Erasure::clean_free_pages() {
-  const Extent hole = tier_.pages().free_from(next_page_);
+  Extent hole = tier_.pages().free_from(next_page_);
+  // The pages that a shrink has emptied are about to be given up.
+  if (hole.count == 0 && tier_.pages().stranded_pages() == 0) {
+    hole.first = std::max(next_page_, tier_.pages().total_pages());
+    hole.count = UINT32_MAX - hole.first;
+  }
   const size_t end = std::min<size_t>(size_t{hole.first} + hole.count, dirty_.size());
   for (next_page_ = hole.first; next_page_ < end && budget_ > 0;) clean_page(next_page_++, 0);
 }

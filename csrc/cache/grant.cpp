@@ -34,7 +34,7 @@ StoreHints Chain::hints() const {
 }
 
 uint32_t Chain::saved_by(uint32_t count) const {
-  if (!in_first_shard() || group != leading_group(space)) return 0;
+  if (request.flags & kHandoff || !in_first_shard() || group != leading_group(space)) return 0;
   if (space.spec.groups[group].window == 0) return count;
   return request.first_position + count == request.transfer_keys ? request.transfer_keys : 0;
 }
@@ -69,11 +69,13 @@ size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
     ++admitted;
   }
   size_t reserved = 0;
+  const Stamp stamp{chain.request.salt, wall_milliseconds()};
   for (const uint32_t position : positions.first(admitted)) {
     const Hash* parent = position > 0 ? &chain.keys[position - 1] : chain.parent;
-    const EntryId entry = tier->create({chain.space.spec.digest, chain.keys[position],
-                                        parent && chain.linked() ? *parent : Hash{}, chain.group,
-                                        chain.shard, bytes});
+    const EntryId entry =
+        tier->create({chain.space.spec.digest, chain.keys[position],
+                      parent && chain.linked() ? *parent : Hash{}, chain.group, chain.shard, bytes},
+                     stamp);
     if (entry == kNone) break;
     tier->pin(entry, owner);
     pins.push_back({position, entry, true});

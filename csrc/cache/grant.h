@@ -83,6 +83,8 @@ struct Admission {
 struct Grant {
   bool storing = false;
   bool durable = false;  // Its store waits for the drives rather than have its writes dropped.
+  bool essential = false;
+  uint64_t salt = 0;
   uint32_t count = 0;
   uint32_t block_bytes = 0;
   Namespace* space = nullptr;

@@ -16,11 +16,17 @@ constexpr size_t kClaimsWorthAHold = 16;
 
 }  // namespace
 
-Holds::Holds(Tier& tier, Tier* lower, Duration lifetime)
-    : tier_(tier), lower_(lower), lifetime_(lifetime) {
+Holds::Holds(Tier& tier) : tier_(tier) {
   std::random_device source;
   for (uint64_t& word : id_source_) word = std::uniform_int_distribution<uint64_t>()(source);
   take_id();
+}
+
+// No hold may outlast a later one.
+void Holds::set_lifetime(Duration lifetime) {
+  lifetime_ = lifetime;
+  const Time latest = Clock::now() + lifetime;
+  for (Hold& hold : holds_) hold.deadline = std::min(hold.deadline, latest);
 }
 
 // An engine's users can see an id in a hand-off, so it must say nothing of the others. Nor does one

@@ -18,7 +18,10 @@ using AttachmentId = uint32_t;
 // knows, so it ends when its owner transfers its last block, or detaches.
 class Holds {
  public:
-  Holds(Tier& tier, Tier* lower, Duration lifetime);
+  explicit Holds(Tier& tier);
+
+  void set_lower(Tier& lower) { lower_ = &lower; }
+  void set_lifetime(Duration lifetime);
 
   // The id that the next hold gets, so that a reply can go out before the hold is made.
   uint64_t next_id() const { return next_id_; }
@@ -50,8 +53,8 @@ class Holds {
   void end(Position hold);
 
   Tier& tier_;
-  Tier* lower_;
-  Duration lifetime_;
+  Tier* lower_ = nullptr;
+  Duration lifetime_{};
   std::array<uint64_t, 3> id_source_;  // A secret, and a counter.
   uint64_t next_id_ = 0;
   size_t claims_ = 0;

@@ -16,6 +16,7 @@ class Matcher {
  public:
   Matcher(Tier& tier, Locations* below) : tier_(tier), below_(below) {}
 
+  void look_below(Locations& below) { below_ = &below; }
   // Looks up a prompt's keys from the request's `start` to its `limit`. Returns the longest usable
   // length. Lengths count from `start`.
   uint32_t run(const Namespace& space, std::span<const Hash> keys, const Request& request);

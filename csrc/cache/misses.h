@@ -13,6 +13,7 @@ class Misses {
  public:
   Misses(Tier& dram, const Drives* drives);
 
+  void set_drives(const Drives& drives) { drives_ = &drives; }
   void back_table() { seen_.back(); }
   void stored(const EntryKey& key) { remember(key.block, tag_of(key.space)); }
   void damaged(const Hash& space, const Hash& block) { remember(block, tag_of(space) | 1); }

@@ -66,14 +66,22 @@ void Namespaces::learn_names(Namespace& space, std::string_view offered) {
   on_renamed(space);
 }
 
+void Namespaces::set_quota_models(std::vector<std::string> models) {
+  quota_models_ = std::move(models);
+  for (auto& [digest, space] : by_digest_) {
+    space.quota.reset();
+    assign_quota(space);
+  }
+}
+
 // A quota that gives one of its names comes before one that gives its model.
 void Namespaces::assign_quota(Namespace& space) {
-  if (space.quota || quota_models.empty()) return;
+  if (space.quota || quota_models_.empty()) return;
   const Description description = Description::parse(space.spec.description);
   for (const auto covers : {&Description::has_name, &Description::is_of_model}) {
-    const auto found = std::ranges::find_if(quota_models, std::bind_front(covers, &description));
-    if (found == quota_models.end()) continue;
-    space.quota = found - quota_models.begin();
+    const auto found = std::ranges::find_if(quota_models_, std::bind_front(covers, &description));
+    if (found == quota_models_.end()) continue;
+    space.quota = found - quota_models_.begin();
     return;
   }
 }

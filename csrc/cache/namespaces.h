@@ -75,10 +75,11 @@ class Namespaces {
   // Adds it to `purging`, and removes its note.
   void begin_purge(const Hash& digest);
 
+  // For each quota, a name or a model as JSON writes it, with no quotes.
+  void set_quota_models(std::vector<std::string> models);
+  const std::vector<std::string>& quota_models() const { return quota_models_; }
   std::optional<size_t> quota_of(GroupId group) const;
 
-  // For each quota, a name or a model as JSON writes it, with no quotes.
-  std::vector<std::string> quota_models;
   // Told of each entry that DRAM or the lower tier gains, and of each that fails its checksum.
   std::function<void(const EntryKey&)> on_added = [](const EntryKey&) {};
   std::function<void(const EntryKey&)> on_damaged = on_added;
@@ -86,6 +87,7 @@ class Namespaces {
   std::function<void(const Namespace&)> on_renamed = [](const Namespace&) {};
   // The digests that are being purged. Their blocks must not move between tiers meanwhile.
   std::unordered_multiset<Hash, HashHasher> purging;
+  Retention retention;
   bool some_closed = false;  // Since Retirement last looked.
 
  private:
@@ -99,6 +101,7 @@ class Namespaces {
   void forget_if_unused(Namespace& space);
 
   EntryTable& notes_;
+  std::vector<std::string> quota_models_;
   std::unordered_map<Hash, Namespace, HashHasher> by_digest_;
   std::unordered_map<GroupId, Namespace*> by_group_;
   std::map<uint64_t, Namespace*> by_serial_;

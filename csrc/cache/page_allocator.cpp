@@ -5,8 +5,21 @@
 
 namespace ucmd {
 
-PageAllocator::PageAllocator(uint32_t pages) : total_(pages) {
-  if (pages > 0) give_back({0, pages});
+PageAllocator::PageAllocator(uint32_t pages) { set_total(pages); }
+
+// The free pages that may change sides are taken out, and given back under the new bound.
+void PageAllocator::set_total(uint32_t pages) {
+  Holes loose = std::exchange(withheld_, {});
+  withheld_pages_ = 0;
+  if (pages > extent_) loose[pages] = pages - extent_;
+  while (!by_end_.empty() && by_end_.rbegin()->first > pages) {
+    const auto last = std::prev(by_end_.end());
+    free_ -= loose[last->first] = last->second;
+    resize(last, 0);
+  }
+  total_ = pages;
+  extent_ = std::max(extent_, pages);
+  for (const auto [end, count] : loose) give_back({end - count, count});
 }
 
 bool PageAllocator::fits(uint64_t pages, size_t pieces) const {
@@ -51,18 +64,33 @@ bool PageAllocator::take_exactly(Extent extent) {
   if (start > extent.first) return false;
   resize(hole, hole->first - end);
   free_ -= end - start;
-  if (start < extent.first) give_back({start, extent.first - start});
+  if (start < extent.first) add_hole({start, extent.first - start});
   return true;
 }
 
 Extent PageAllocator::free_from(uint32_t page) const {
-  const auto hole = by_end_.upper_bound(page);
-  if (hole == by_end_.end()) return {total_, 0};
+  auto hole = by_end_.upper_bound(page);
+  if (hole == by_end_.end()) {
+    hole = withheld_.upper_bound(page);
+    if (hole == withheld_.end()) return {UINT32_MAX, 0};
+  }
   const uint32_t first = std::max(page, hole->first - hole->second);
   return {first, hole->first - first};
 }
 
 void PageAllocator::give_back(Extent extent) {
+  const uint32_t end = extent.first + extent.count;
+  ++releases_;
+  if (end <= total_) return add_hole(extent);
+  if (extent.first < total_) add_hole({extent.first, total_ - extent.first});
+  withheld_pages_ += withheld_[end] = end - std::max(extent.first, total_);
+  if (stranded_pages() > 0) return;
+  extent_ = total_;
+  withheld_.clear();
+  withheld_pages_ = 0;
+}
+
+void PageAllocator::add_hole(Extent extent) {
   const uint32_t end = extent.first + extent.count;
   uint32_t count = extent.count;
   free_ += count;

@@ -15,15 +15,19 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
-// Hands out fixed-size pages. An entry may take several extents, so every free page is usable
-// and nothing is ever compacted.
+// Hands out fixed-size pages. An entry may take several extents, so every free page is usable.
 class PageAllocator {
  public:
   explicit PageAllocator(uint32_t pages);
 
   uint32_t total_pages() const { return total_; }
   uint32_t free_pages() const { return free_; }
-  uint32_t used_pages() const { return total_ - free_; }
+  uint32_t used_pages() const { return total_ - free_ + stranded_pages(); }
+  // Those past the end that were in use when it shrank, and have not been given back.
+  uint32_t stranded_pages() const { return extent_ - total_ - withheld_pages_; }
+  // Grows whenever pages are given back.
+  uint64_t releases() const { return releases_; }
+  void set_total(uint32_t pages);
 
   // Whether that many of the largest holes have these pages between them.
   bool fits(uint64_t pages, size_t pieces) const;
@@ -38,7 +42,8 @@ class PageAllocator {
   void begin_run(uint32_t pages) { run_ = {pages}; }
   // Takes these very pages, or returns false if one of them is not free.
   bool take_exactly(Extent extent);
-  // The first run of free pages from this page on. It is empty, and at the end, if there is none.
+  // The first run of free pages from this page on. It is empty, and past all pages, if there is
+  // none.
   Extent free_from(uint32_t page) const;
   void give_back(Extent extent);
 
@@ -49,12 +54,17 @@ class PageAllocator {
     uint32_t hole_end = 0;
   };
 
+  void add_hole(Extent extent);
   void resize(Holes::iterator hole, uint32_t count);
 
-  uint32_t total_;
+  uint32_t total_ = 0;
+  uint32_t extent_ = 0;  // The most that `total_` has been since no page was stranded.
   uint32_t free_ = 0;
+  uint64_t releases_ = 0;
   Run run_;
   Holes by_end_;
+  Holes withheld_;  // Free, but past the end.
+  uint32_t withheld_pages_ = 0;
   std::set<std::pair<uint32_t, uint32_t>> by_size_;  // (count, end page)
 };
 

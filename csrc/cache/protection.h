@@ -11,7 +11,7 @@ namespace ucmd {
 // kept for longer. All of it gives way when nothing else can be evicted.
 class Protection {
  public:
-  Protection(Tier& dram, RequestTable& table, Duration lifetime)
+  Protection(Tier& dram, RequestTable& table, const Duration& lifetime)
       : dram_(dram), table_(table), lifetime_(lifetime) {}
 
   // Call before each grant of a store, with its request if it has one.
@@ -33,7 +33,7 @@ class Protection {
 
   Tier& dram_;
   RequestTable& table_;
-  Duration lifetime_;
+  const Duration& lifetime_;
   Links links_;
   List protected_;  // Soonest deadline first.
   uint32_t storing_ = kNone;

@@ -17,22 +17,28 @@ Recorder::Batch Recorder::drain(bool keep_recording) {
 
 Recorder::Note* Recorder::add(Kind kind, const Namespace& space, std::span<const Hash> keys,
                               Time now) {
-  const size_t bytes = sizeof(Note) + keys.size_bytes();
+  const auto& groups = space.spec.groups;
+  const size_t bytes = sizeof(Note) + keys.size_bytes() +
+                       groups.size() * (sizeof(GroupSpec) + 4 * groups[0].shard_bytes.size());
   if (bytes_ + bytes > kMaxBytes) {
     ++batch_.dropped;
     return nullptr;
   }
   bytes_ += bytes;
-  return &batch_.notes.emplace_back(
+  Note& note = batch_.notes.emplace_back(
       Note{kind, now, space.spec.digest, space.position_bytes, {keys.begin(), keys.end()}});
+  if (has_parts(space.spec) || space.spec.windowed()) note.groups = groups;
+  return &note;
 }
 
 void Recorder::requested(const Namespace& space, uint64_t request, std::span<const Hash> keys,
-                         uint32_t engine_keys, std::string_view task, Time now) {
+                         uint32_t engine_keys, uint32_t loadable_keys, std::string_view task,
+                         Time now) {
   Note* note = recording_ ? add(Kind::kLookup, space, keys, now) : nullptr;
   if (note == nullptr) return;
   note->request = request;
   note->engine_keys = engine_keys;
+  note->loadable_keys = loadable_keys;
   note->task = task;
 }
 

@@ -24,7 +24,9 @@ class Recorder {
     std::string task{};
     uint64_t request = 0;  // Of a lookup or an end.
     uint32_t engine_keys = 0;
+    uint32_t loadable_keys = kAllBlocks;
     uint32_t reply_tokens = 0;
+    std::vector<GroupSpec> groups{};  // Unless there is only one, of one shard and no window.
   };
   struct Batch {
     std::vector<Note> notes;
@@ -35,7 +37,7 @@ class Recorder {
   Batch drain(bool keep_recording);
 
   void requested(const Namespace& space, uint64_t request, std::span<const Hash> keys,
-                 uint32_t engine_keys, std::string_view task, Time now);
+                 uint32_t engine_keys, uint32_t loadable_keys, std::string_view task, Time now);
   void ended(const Namespace& space, uint64_t request, uint32_t reply_tokens, Time now);
   void transferred(const Chain& chain, std::span<const Hash> keys, bool storing);
 

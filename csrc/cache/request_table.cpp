@@ -14,10 +14,10 @@ constexpr uint32_t kMaxKeysOfRequest = 1 << 16;
 
 }  // namespace
 
+RequestTable::RequestTable(uint64_t pages) : by_key_(16 * kMaxOpenKeys) { fit(pages); }
+
 // Prompts that are being stored can add up to several times what the arena holds.
-RequestTable::RequestTable(uint64_t pages) : by_key_(16 * kMaxOpenKeys) {
-  by_key_.reserve(std::max<uint64_t>(32 * pages, 1 << 16));
-}
+void RequestTable::fit(uint64_t pages) { by_key_.reserve(std::max<uint64_t>(32 * pages, 1 << 16)); }
 
 OpenRequest& RequestTable::open(const Namespace& space, uint64_t id, uint32_t first_position,
                                 std::span<const Hash> keys) {

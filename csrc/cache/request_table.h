@@ -18,6 +18,7 @@ struct LookupCounts {
   uint32_t requested_blocks;
   uint32_t hit_blocks;
   MissCounts misses;
+  bool handoff;
 };
 
 // What the daemon knows of one request of an engine. Positions count from its prompt's first block.
@@ -72,6 +73,8 @@ class RequestTable {
   };
 
   explicit RequestTable(uint64_t pages);
+  // Call it often, since a large table comes only at a later call.
+  void fit(uint64_t pages);
 
   // Told of a request before it is forgotten to make room.
   std::function<void(OpenRequest&)> on_forget;

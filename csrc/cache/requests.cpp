@@ -10,6 +10,8 @@ constexpr size_t kMaxMissedKeys = 16384;
 constexpr uint64_t kRememberedEnds = 1 << 16;
 // A client may try a store again with no new lookup, so a refusal does not stand for ever.
 constexpr std::chrono::seconds kRefusalLifetime{60};
+// A request is waited for as long as a hold lasts, but a prefill step may outlast a short hold.
+constexpr std::chrono::seconds kLeastPatience{5};
 
 // A lookup that names no request is known by its last key.
 uint64_t id_of(const Namespace& space, const Request& message, std::span<const Hash> keys) {
@@ -25,12 +27,11 @@ bool extends_prompt(const OpenRequest& request, std::span<const Hash> keys) {
 
 }  // namespace
 
-Requests::Requests(Tier& dram, Drives* drives, Duration patience)
+Requests::Requests(Tier& dram, const PinnedPrefixes& pins)
     : dram_(dram),
-      drives_(drives),
-      patience_(patience),
+      pins_(pins),
       table_(dram.pages().total_pages()),
-      protection_(dram, table_, patience),
+      protection_(dram, table_, patience_),
       ends_(8 * kRememberedEnds) {
   ends_.reserve(kRememberedEnds);
   table_.on_forget = [this](OpenRequest& request) {
@@ -38,6 +39,10 @@ Requests::Requests(Tier& dram, Drives* drives, Duration patience)
     protection_.drop(request);
   };
   dram.give_way = [this] { return protection_.give_way(); };
+}
+
+void Requests::set_hold_lifetime(Duration lifetime) {
+  patience_ = std::max<Duration>(lifetime, kLeastPatience);
 }
 
 OpenRequest* Requests::looked_up(const Namespace& space, const Request& message,
@@ -58,9 +63,10 @@ OpenRequest* Requests::looked_up(const Namespace& space, const Request& message,
     table_.touch(*request);
   } else {
     const size_t first = std::min<size_t>(matcher.present(), keys.size() - 1);
-    recorder_.requested(space, id, keys, start, text_of(message.task), now);
+    recorder_.requested(space, id, keys, start, matcher.limit(), text_of(message.task), now);
     keys = keys.first(std::min(keys.size(), std::max(first, start + longest) + kMaxMissedKeys));
     const auto missed = keys.subspan(first, std::min(keys.size() - first, kMaxMissedKeys));
+    table_.fit(dram_.pages().total_pages());
     request = &table_.open(space, id, first, missed);
     request->named = message.id != 0;
     if (matcher.present() > 0) remember_end(space, keys[matcher.present() - 1]);
@@ -108,7 +114,7 @@ void Requests::announce(const Namespace& space, size_t group, std::span<const Ha
 }
 
 void Requests::tell_drives(Stretch stretch) {
-  if (drives_ == nullptr) return;
+  if (drives_ == nullptr || drives_->tier.capacity_bytes() == 0) return;
   Tier& tier = drives_->tier;
   blocks_.resize(stretch.keys.size());
   tier.index().find_many(stretch.group, stretch.keys, blocks_);
@@ -132,15 +138,16 @@ uint32_t Requests::judge(const Namespace& space, OpenRequest& request, Time now)
   const auto keys = std::span(request.keys).first(request.prompt_keys);
   blocks_.resize(keys.size());
   dram_.index().find_many(*judged, keys, blocks_);
-  const size_t taken = dram_.policy().admits({.group = *judged,
-                                              .linked = true,
-                                              .keys = keys,
-                                              .blocks = blocks_,
-                                              .block_bytes = bytes,
-                                              .position_bytes = dram_.padded(space.position_bytes),
-                                              .keys_before = request.first_position,
-                                              .now = now},
-                                             dram_.free_bytes(), 0);
+  size_t taken = dram_.policy().admits({.group = *judged,
+                                        .linked = true,
+                                        .keys = keys,
+                                        .blocks = blocks_,
+                                        .block_bytes = bytes,
+                                        .position_bytes = dram_.padded(space.position_bytes),
+                                        .keys_before = request.first_position,
+                                        .now = now},
+                                       dram_.free_bytes(), 0);
+  while (taken < keys.size() && pins_.covers(blocks_[taken])) ++taken;
   if (taken < keys.size()) request.refuse_from(request.first_position + taken, now);
   return *request.admitted;
 }
@@ -244,10 +251,10 @@ Admission Requests::admit(const Chain& chain) {
     admission.keys =
         std::min<size_t>(admission.keys, first_missing + admitted - std::min(admitted, position));
   }
-  // A block that has some of its shards is of no use without the rest.
+  // A block that has some of its shards is of no use without the rest. A pinned one has room.
   while (admission.keys < chain.keys.size()) {
     const BlockId block = dram_.index().find(chain.group_id(), chain.keys[admission.keys]);
-    if (block == kNone || !dram_.index()[block].resident()) break;
+    if (block == kNone || !(dram_.index()[block].resident() || pins_.covers(block))) break;
     ++admission.keys;
   }
   if (chain.linked() && chain.parent != nullptr) {

@@ -3,6 +3,7 @@
 #include "cache/grant.h"
 #include "cache/matcher.h"
 #include "cache/misses.h"
+#include "cache/pinned_prefixes.h"
 #include "cache/protection.h"
 #include "cache/recorder.h"
 
@@ -15,7 +16,10 @@ namespace ucmd {
 // to take. A load or a store that no lookup announced is a request of its own, and is not judged.
 class Requests {
  public:
-  Requests(Tier& dram, Drives* drives, Duration patience);
+  Requests(Tier& dram, const PinnedPrefixes& pins);
+
+  void set_drives(Drives& drives) { drives_ = &drives; }
+  void set_hold_lifetime(Duration lifetime);
 
   // Given a request whose lookup has yet to be counted, when that can wait no longer.
   std::function<void(const Hash& space, const LookupCounts&)> count;
@@ -63,8 +67,9 @@ class Requests {
   RequestTable::Found join(const Chain& chain, size_t first_missing);
 
   Tier& dram_;
-  Drives* drives_;
-  Duration patience_;
+  const PinnedPrefixes& pins_;
+  Drives* drives_ = nullptr;
+  Duration patience_{};
   RequestTable table_;
   Protection protection_;
   Recorder recorder_;

@@ -53,7 +53,7 @@ Time Retirement::advance(Time now) {
       chosen_.pop_back();
     }
   } else if (sweep_) {
-    auto doomed = [&](const Entry& entry) { return namespaces_.of(entry.key).ending; };
+    auto doomed = [&](BlockId, const Entry& entry) { return namespaces_.of(entry.key).ending; };
     if (!sweep_->step(doomed)) sweep_.reset();
   } else if (auto next = std::ranges::find(tiers_, true, &Swept::wanted); next != tiers_.end()) {
     next->wanted = false;

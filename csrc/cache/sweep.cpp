@@ -20,7 +20,7 @@ bool Sweep::step(const Doomed& doomed) {
     }
     if (next_ >= index.id_limit()) return false;
     const BlockId id = next_++;
-    if (!index[id].resident() || !doomed(tier_->entries()[index[id].first_entry])) continue;
+    if (!index[id].resident() || !doomed(id, tier_->entries()[index[id].first_entry])) continue;
     if (index[id].children == 0) ancestor_ = claim_parent(id);
     tier_->evict(id);
     ++evicted_;

@@ -8,8 +8,8 @@ namespace ucmd {
 // Once it has begun it must be taken to its end, since it may have a claim between slices.
 class Sweep {
  public:
-  // Is given the first entry of each resident block once, just before the block would go.
-  using Doomed = std::function<bool(const Entry&)>;
+  // Is given each resident block and its first entry once, just before the block would go.
+  using Doomed = std::function<bool(BlockId, const Entry&)>;
 
   explicit Sweep(Tier& tier) : tier_(&tier) {}
 

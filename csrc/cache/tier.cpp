@@ -7,9 +7,6 @@
 namespace ucmd {
 namespace {
 
-// With less, a small tier would forget a block before it came back.
-constexpr uint64_t kLeastDefaultHistoryBytes = 2 << 20;
-
 std::vector<uint32_t> volumes_of(const TierOptions& options) {
   return options.volumes.empty() ? std::vector{options.pages} : options.volumes;
 }
@@ -18,19 +15,48 @@ PolicyLimits limits_of(const TierOptions& options) {
   const auto volumes = volumes_of(options);
   const uint64_t capacity_bytes =
       std::accumulate(volumes.begin(), volumes.end(), uint64_t{0}) * options.page_bytes;
-  return {capacity_bytes, options.history_bytes.value_or(
-                              std::max(capacity_bytes / 100, kLeastDefaultHistoryBytes))};
+  return {capacity_bytes, options.history_bytes.value_or(default_history_bytes(capacity_bytes))};
 }
 
 }  // namespace
 
 Tier::Tier(const TierOptions& options)
-    : page_bytes_(options.page_bytes),
-      may_decline_(options.may_decline),
+    : options_(options),
+      page_bytes_(options.page_bytes),
       limits_(limits_of(options)),
       entries_(options.table_descriptor, options.pages),
       policy_(make_policy(options.policy, index_, limits_)) {
   for (const uint32_t pages : volumes_of(options)) volumes_.emplace_back(pages);
+}
+
+void Tier::resize(uint32_t pages) {
+  TierOptions options = options_;
+  options.pages = pages;
+  resize(options);
+}
+
+void Tier::resize(const TierOptions& options) {
+  entries_.grow(options.pages);
+  options_ = options;
+  const auto volumes = volumes_of(options);
+  while (volumes_.size() < volumes.size()) volumes_.emplace_back(0);
+  for (size_t at = 0; at < volumes.size(); ++at) volumes_[at].set_total(volumes[at]);
+  limits_ = limits_of(options);
+  if (limits_.capacity_bytes > 0) policy_->resized(limits_);
+}
+
+void Tier::set_quotas(std::span<const double> shares, Quotas::QuotaOf quota_of) {
+  if (Quotas* old = std::exchange(quotas_, nullptr)) policy_ = old->take_inner();
+  if (shares.empty()) return;
+  auto bytes_of = [this](BlockId block) {
+    uint64_t bytes = 0;
+    for_each_entry(block, [&](EntryId id) { bytes += padded(entries_[id].key.bytes); });
+    return bytes;
+  };
+  auto quotas = std::make_unique<Quotas>(std::move(policy_), index_, shares, capacity_bytes(),
+                                         std::move(quota_of), bytes_of);
+  quotas_ = quotas.get();
+  policy_ = std::move(quotas);
 }
 
 TierStats Tier::stats() const {
@@ -62,28 +88,38 @@ EntryId Tier::entry_of(BlockId block, uint16_t shard) const {
   return entry;
 }
 
+bool Tier::has_refused(EntryId entry, const Retention& retention) const {
+  while (entry != kNone && !retention.refuses(entries_[entry].stamp)) entry = entries_[entry].next;
+  return entry != kNone;
+}
+
+bool Tier::evict_one() {
+  const BlockId victim = policy_->victim();
+  if (victim == kNone) return (spill && spill()) || (give_way && give_way());
+  assert(index_[victim].evictable());
+  if (on_victim) on_victim(victim);
+  evict(victim);
+  return true;
+}
+
 bool Tier::make_room(uint64_t pages) {
   while (volumes_[0].free_pages() < pages) {
-    const BlockId victim = policy_->victim();
-    if (victim == kNone && ((spill && spill()) || (give_way && give_way()))) continue;
-    if (victim == kNone) return false;
-    assert(index_[victim].evictable());
-    if (on_victim) on_victim(victim);
-    evict(victim);
+    if (!evict_one()) return false;
   }
   return true;
 }
 
-EntryId Tier::create(const EntryKey& key, uint8_t volume) {
+EntryId Tier::create(const EntryKey& key, const Stamp& stamp, uint8_t volume) {
   PageAllocator& pages = volumes_[volume];
   uint32_t wanted = pages_for(key.bytes);
   if (wanted > pages.free_pages()) return kNone;
   extents_.clear();
   for (; wanted > 0; wanted -= extents_.back().count) extents_.push_back(pages.take(wanted));
-  return record(key, volume);
+  return record(key, stamp, volume);
 }
 
-EntryId Tier::create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents) {
+EntryId Tier::create_at(const EntryKey& key, const Stamp& stamp, uint8_t volume,
+                        std::span<const Extent> extents) {
   extents_.clear();
   uint64_t pages = 0;
   for (const Extent& extent : extents) {
@@ -91,13 +127,13 @@ EntryId Tier::create_at(const EntryKey& key, uint8_t volume, std::span<const Ext
     extents_.push_back(extent);
     pages += extent.count;
   }
-  return record(key, volume,
+  return record(key, stamp, volume,
                 extents_.size() == extents.size() && pages > 0 && pages <= pages_for(key.bytes));
 }
 
 // Gives the pages in `extents_` to a new entry, or else back.
-EntryId Tier::record(const EntryKey& key, uint8_t volume, bool acceptable) {
-  const EntryId entry = acceptable ? entries_.add(key, extents_) : kNone;
+EntryId Tier::record(const EntryKey& key, const Stamp& stamp, uint8_t volume, bool acceptable) {
+  const EntryId entry = acceptable ? entries_.add(key, stamp, extents_) : kNone;
   if (entry == kNone) {
     for (const Extent& extent : extents_) volumes_[volume].give_back(extent);
   } else {
@@ -117,6 +153,7 @@ bool Tier::publish(BlockId id, EntryId entry_id) {
   entry.state.store(EntryState::kPublished, std::memory_order_release);
   entry.next = std::exchange(block.first_entry, entry_id);
   stats_.payload_bytes += entry.key.bytes;
+  listed_bytes_ += padded(entry.key.bytes);
   if (++block.shards == 1) {
     ++stats_.blocks;
     policy_->added(id, padded(entry.key.bytes));
@@ -124,6 +161,17 @@ bool Tier::publish(BlockId id, EntryId entry_id) {
     policy_->grew(id, padded(entry.key.bytes));
   }
   return true;
+}
+
+// The old one goes first, since the next daemon would refuse a table that lists a key twice.
+void Tier::replace(BlockId block, EntryId old, EntryId copy) {
+  EntryId* link = &index_[block].first_entry;
+  while (*link != old) link = &entries_[*link].next;
+  *link = copy;
+  entries_[copy].next = entries_[old].next;
+  entries_[old].state = EntryState::kUnlisted;
+  entries_[copy].state = EntryState::kPublished;
+  destroy_if_unused(old);
 }
 
 void Tier::pin(EntryId id, Owners owner) {
@@ -151,6 +199,7 @@ void Tier::evict(BlockId id) {
     // A crash must not find the record published once its key or pages begin to change.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     stats_.payload_bytes -= entry.key.bytes;
+    listed_bytes_ -= padded(entry.key.bytes);
     if (on_withdraw) on_withdraw(block, entry);
     destroy_if_unused(entry_id);
   }

@@ -17,10 +17,14 @@ struct TierOptions {
   uint32_t page_bytes;
   std::string policy;
   std::optional<uint64_t> history_bytes{};  // The policy's cap. By default 1% of the tier.
-  bool may_decline = false;  // Whether the policy may take only the head of a prompt.
   // The pages of each drive, for a tier that has drives. `pages` then only bounds its entries.
   std::vector<uint32_t> volumes{};
 };
+
+// With less than 2 MiB, a small tier would forget a block before it came back.
+inline uint64_t default_history_bytes(uint64_t capacity_bytes) {
+  return std::max<uint64_t>(capacity_bytes / 100, 2 << 20);
+}
 
 struct TierStats {
   uint64_t capacity_bytes = 0;
@@ -66,17 +70,24 @@ class Tier {
   uint64_t padded(uint64_t bytes) const { return round_up(bytes, page_bytes_); }
   uint64_t capacity_bytes() const { return limits_.capacity_bytes; }
   uint64_t free_bytes() const { return uint64_t{volumes_[0].free_pages()} * page_bytes_; }
+  uint64_t listed_bytes() const { return listed_bytes_; }  // The pages of published entries.
   bool may_decline() const { return may_decline_; }
+  void set_may_decline(bool may_decline) { may_decline_ = may_decline; }
+  // Both may leave pages stranded. See Relocation.
+  void resize(uint32_t pages);
+  void resize(const TierOptions& options);
   PageAllocator& pages(size_t volume = 0) { return volumes_[volume]; }
   // No page from this one on has been written to since the memory was allocated.
   uint32_t pages_ever_used() const { return pages_ever_used_; }
   void count_all_pages_as_used() { pages_ever_used_ = volumes_[0].total_pages(); }
-  TierStats stats() const;
-  // Only while it is empty.
-  void set_quotas(std::span<const double> shares, Quotas::QuotaOf quota_of) {
-    policy_ = std::make_unique<Quotas>(std::move(policy_), index_, shares, capacity_bytes(),
-                                       std::move(quota_of));
+  // Call when the pages past the end have been given up.
+  void forget_lost_pages() {
+    pages_ever_used_ = std::min(pages_ever_used_, volumes_[0].total_pages());
   }
+  TierStats stats() const;
+  // The blocks that it has count towards them as they are used, or once they are charged.
+  void set_quotas(std::span<const double> shares, Quotas::QuotaOf quota_of);
+  Quotas* quotas() { return quotas_; }
 
   void claim(BlockId block) { ++index_[block].claims; }
   // Claims a block, adding it to the index and, unless `parent` is null, to the tree.
@@ -90,15 +101,22 @@ class Tier {
 
   // The published entry of a shard, or kNone.
   EntryId entry_of(BlockId block, uint16_t shard) const;
+  // Whether this entry, or a further shard of its block, may be kept no longer.
+  bool has_refused(EntryId entry, const Retention& retention) const;
+  // Evicts a block, or ends claims so that one can go. Returns false if neither is possible.
+  bool evict_one();
   // Evicts until that many pages are free. Returns false if nothing more can go.
   bool make_room(uint64_t pages);
   // Creates an entry in free pages, or returns kNone if there are too few.
-  EntryId create(const EntryKey& key, uint8_t volume = 0);
+  EntryId create(const EntryKey& key, const Stamp& stamp, uint8_t volume = 0);
   // Creates an entry in these very pages, or returns kNone if it cannot have them. They are fewer
   // than its size if it is compressed.
-  EntryId create_at(const EntryKey& key, uint8_t volume, std::span<const Extent> extents);
+  EntryId create_at(const EntryKey& key, const Stamp& stamp, uint8_t volume,
+                    std::span<const Extent> extents);
   // Returns false, and changes nothing, if the block already has that shard.
   bool publish(BlockId block, EntryId entry);
+  // Publishes a copy in the place of a block's entry.
+  void replace(BlockId block, EntryId old, EntryId copy);
   void pin(EntryId entry, Owners owner);
   void unpin(EntryId entry);
   void destroy_if_unused(EntryId entry);
@@ -111,17 +129,20 @@ class Tier {
   void count_load() { ++stats_.loaded_blocks; }
 
  private:
-  EntryId record(const EntryKey& key, uint8_t volume, bool acceptable = true);
+  EntryId record(const EntryKey& key, const Stamp& stamp, uint8_t volume, bool acceptable = true);
   void settle(BlockId block);
 
+  TierOptions options_;
   uint32_t page_bytes_;
-  bool may_decline_;
+  bool may_decline_ = false;
   PolicyLimits limits_;
   BlockIndex index_;
   std::vector<PageAllocator> volumes_;
   EntryTable entries_;
   std::unique_ptr<Policy> policy_;
+  Quotas* quotas_ = nullptr;  // The policy, if there are any.
   TierStats stats_;
+  uint64_t listed_bytes_ = 0;
   uint32_t pages_ever_used_ = 0;
   std::vector<Extent> extents_;  // Scratch.
 };

@@ -48,7 +48,7 @@ Channel::Answer Channel::call(const Request& request, std::span<const std::byte>
       replies_.pop(message_);
       reply_due_ = false;
     }
-    if (!push(request, body, kRoomToEndGrants)) throw Unanswered{Fault::kTimeout};
+    if (!push(bytes_of(request), body, kRoomToEndGrants)) throw Unanswered{Fault::kTimeout};
     reply_due_ = true;
     await_reply(before_sleep);
     auto message = replies_.pop(message_);
@@ -66,13 +66,16 @@ bool Channel::post(Request request) {
   request.flags |= kNoReply;
   // If a kDropHold or a kEnd is lost, the hold or the request expires.
   const bool ends_grant = request.op == Op::kCommit || request.op == Op::kRelease;
-  const bool sent = push(request, {}, ends_grant ? 0 : kRoomForCalls);
+  // None has a use for the later fields, and without them a stopped daemon's ring holds more.
+  const auto header = bytes_of(request).first(offsetof(Request, parent));
+  const bool sent = push(header, {}, ends_grant ? 0 : kRoomForCalls);
   if (!sent && ends_grant) hang_up();  // Attaching afresh is then the only way to end the grant.
   return sent;
 }
 
-bool Channel::push(const Request& request, std::span<const std::byte> body, size_t spare) {
-  if (!send(requests_, request, body, spare)) return false;
+bool Channel::push(std::span<const std::byte> header, std::span<const std::byte> body,
+                   size_t spare) {
+  if (!send(requests_, header, body, spare)) return false;
   if (requests_.reader_asleep()) eventfd_write(doorbell_.number(), 1);
   return true;
 }

@@ -36,6 +36,7 @@ class Channel {
 
   Duration timeout() const { return timeout_; }
   bool has_stores() const { return shared_.has_stores.load(); }
+  ArenaSize arena() const { return shared_.arena.load(); }
   bool hung_up() const { return shared_.hung_up.load() != 0; }
   void hang_up();
   Duration hold_lifetime() const {
@@ -53,7 +54,7 @@ class Channel {
   bool post(Request request);
 
  private:
-  bool push(const Request& request, std::span<const std::byte> body, size_t spare);
+  bool push(std::span<const std::byte> header, std::span<const std::byte> body, size_t spare);
   void await_reply(const BeforeSleep& before_sleep);
 
   Mapping mapping_;

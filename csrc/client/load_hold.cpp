@@ -26,7 +26,7 @@ size_t LoadHold::match() {
   const auto keys = std::span(order_->keys).first(std::min(order_->keys.size(), kMaxLookupKeys));
   asked_ = true;
   refreshed_ = Clock::now();
-  Request request{.flags = kUncounted};
+  Request request{.op = Op::kMatch, .flags = kUncounted};
   for (const auto [group, floor] : order_->floors) {
     request.floored_groups.set(group);
     request.floor = std::max(request.floor, floor);  // A block that this passes over fails later.

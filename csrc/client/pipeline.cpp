@@ -42,7 +42,8 @@ Pipeline::Pipeline(std::shared_ptr<Transfer> transfer, Copier& copier)
                .last_key = order_.keys.empty() ? Hash{} : order_.keys.back(),
                .transfer_keys = static_cast<uint32_t>(order_.keys.size()),
                .decoded_keys = order_.decoded,
-               .task = order_.task} {
+               .task = order_.task,
+               .salt = order_.salt} {
   batch_.storing = order_.storing;
   batch_.gate = order_.gate;
   batch_.page_bytes = session_.page_bytes();
@@ -108,7 +109,8 @@ Pipeline::Turn Pipeline::advance(const GiveWay& give_way) {
     if (!legs_) {
       if (!routes) return;
       const bool windows = hold_ && order_.binding->space->windowed();
-      legs_.emplace(order_, windows ? hold_->take() : order_.keys.size(), routes->arena->size());
+      const uint64_t arena_bytes = uint64_t{session_.arena().pages} * session_.page_bytes();
+      legs_.emplace(order_, windows ? hold_->take() : order_.keys.size(), arena_bytes);
       last_batch_ = last_progress_ = Clock::now();
     }
     while (true) {
@@ -188,7 +190,8 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
   request_.group = group;
   request_.first_position = next_;
   request_.flags = (parent ? kHasParent : 0) | (order_.durable ? kDurable : 0) |
-                   (order_.essential ? kEssential : 0) | (flights_.empty() ? 0 : kFollowsGrant);
+                   (order_.essential ? kEssential : 0) | (order_.handoff ? kHandoff : 0) |
+                   (flights_.empty() ? 0 : kFollowsGrant);
   request_.parent = parent.value_or(Hash{});
   const auto [reply, body] = session_.grant(*order_.binding->space, request_,
                                             std::span(order_.keys).subspan(next_, wanted));
@@ -215,7 +218,7 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
 void Pipeline::plan(uint16_t group, size_t count, std::span<const Placement> placements) {
   batch_.group = group;
   batch_.layout = order_.binding->layouts[group].get();
-  batch_.registered_bytes = session_.registered_bytes.load();
+  batch_.registered_bytes = session_.registered_bytes();
   batch_.dram.clear();
   batch_.pool_reads.clear();
   batch_.pool_writes.clear();
@@ -246,7 +249,11 @@ bool Pipeline::land() {
     session_.end_grant(Op::kRelease, flight.grant);
   } else if (order_.storing) {
     report_idle();  // A caller that wants its blocks back need not wait for the daemon.
-    attempt([&] { in_place_ += session_.commit(flight.grant); });
+    attempt([&] {
+      const Reply reply = session_.commit(flight.grant);
+      in_place_ += reply.count;
+      transfer_->count_added(reply.present);
+    });
   } else {
     // The pages were pinned throughout, so the bytes are right whatever became of the daemon.
     session_.end_grant(Op::kCommit, flight.grant);

@@ -34,14 +34,14 @@ void Session::close_all_but(const std::unordered_set<Hash, HashHasher>& digests)
 MatchResult Session::match(const NamespaceSpec& space, std::span<const Hash> keys, Request request,
                            const BeforeSleep& before_sleep) {
   const auto lock = channel_.lock(before_sleep);
-  request.op = Op::kKeys;
+  const Op op = std::exchange(request.op, Op::kKeys);
   request.space = id_of(space, before_sleep);
   request.flags |= kFirstKeys;
   for (; keys.size() > kMaxMessageKeys; keys = keys.subspan(kMaxMessageKeys)) {
     channel_.call(request, std::as_bytes(keys.first(kMaxMessageKeys)), before_sleep);
     request.flags &= ~kFirstKeys;
   }
-  request.op = Op::kMatch;
+  request.op = op;
   auto [reply, usable] = channel_.call(request, std::as_bytes(keys), before_sleep);
   return {reply.present, reply.admitted,    reply.count,
           reply.id,      std::move(usable), reply.verdict == Verdict::kPending};
@@ -51,12 +51,27 @@ bool Session::poll_stores(const NamespaceSpec& space, std::span<const Hash> keys
                           bool afresh, Duration patience, const BeforeSleep& before_sleep) {
   const uint32_t before = sleep_mark();
   const uint16_t flags = afresh ? kPolling | kAfresh : kPolling;
-  const bool pending = match(space, keys, {.flags = flags, .start = start}, before_sleep).pending;
+  const bool pending =
+      match(space, keys, {.op = Op::kMatch, .flags = flags, .start = start}, before_sleep).pending;
   if (pending && patience > Duration::zero()) {
     before_sleep();
     sleep(before, patience);
   }
   return pending;
+}
+
+MatchResult Session::prefetch(const NamespaceSpec& space, std::span<const Hash> keys,
+                              Duration patience) {
+  const uint32_t before = sleep_mark();
+  MatchResult result = match(space, keys, {.op = Op::kPrefetch});
+  if (result.pending && patience > Duration::zero()) sleep(before, patience);
+  return result;
+}
+
+void Session::set_registered(uint64_t bytes, uint32_t epoch) {
+  if (epoch != registered_epoch_) registered_bytes_ = 0;
+  registered_epoch_ = epoch;
+  registered_bytes_ = bytes;
 }
 
 void Session::interrupt_sleep() {
@@ -96,10 +111,10 @@ Channel::Answer Session::grant(const NamespaceSpec& space, Request& request,
   }
 }
 
-uint32_t Session::commit(uint64_t grant) {
+Reply Session::commit(uint64_t grant) {
   const auto lock = channel_.lock({});
   try {
-    return channel_.call({.op = Op::kCommit, .id = grant}, {}, {}).reply.count;
+    return channel_.call({.op = Op::kCommit, .id = grant}, {}, {}).reply;
   } catch (const Unanswered& unanswered) {
     if (!unanswered.sent) channel_.post({.op = Op::kRelease, .id = grant});
     throw;

@@ -28,8 +28,8 @@ struct MatchResult {
   uint32_t admitted;
   uint32_t longest;
   uint64_t hold;
-  std::vector<std::byte> usable;  // See Matcher::usable.
-  bool pending;                   // Only with kPolling.
+  std::vector<std::byte> usable;  // See Matcher::usable. For a kLocate, its Whereabouts.
+  bool pending;                   // Only with kPolling, or for a kPrefetch.
 };
 
 // One attachment to one daemon, as the client sees it. Calls throw Unanswered.
@@ -41,6 +41,7 @@ class Session {
   uint32_t page_bytes() const { return page_bytes_; }
   Duration timeout() const { return channel_.timeout(); }
   bool has_stores() const { return channel_.has_stores(); }
+  ArenaSize arena() const { return channel_.arena(); }
   bool hung_up() const { return channel_.hung_up(); }
   Duration hold_lifetime() const { return channel_.hold_lifetime(); }
 
@@ -56,18 +57,20 @@ class Session {
   // Closes every other namespace. It never waits, so it may leave some for the next call.
   void close_all_but(const std::unordered_set<Hash, HashHasher>& digests);
 
-  // `request` has the flags and the other fields of a kMatch.
+  // `request` has all but the namespace of a kMatch, or of another operation on a prefix.
   MatchResult match(const NamespaceSpec& space, std::span<const Hash> keys, Request request,
                     const BeforeSleep& before_sleep = {});
   // Returns whether the shared stores are still being asked, after a nap of `patience` if they are.
   bool poll_stores(const NamespaceSpec& space, std::span<const Hash> keys, uint32_t start,
                    bool afresh, Duration patience, const BeforeSleep& before_sleep);
+  // Asks once, and naps for `patience` if more is coming.
+  MatchResult prefetch(const NamespaceSpec& space, std::span<const Hash> keys, Duration patience);
   bool renew(uint64_t hold);
   void drop_hold(uint64_t hold);
   void end_request(const NamespaceSpec& space, uint64_t request, uint32_t reply_tokens);
   // Sends a kAcquire or a kReserve, and sets its id. A grant that comes too late is released.
   Channel::Answer grant(const NamespaceSpec& space, Request& request, std::span<const Hash> keys);
-  uint32_t commit(uint64_t grant);
+  Reply commit(uint64_t grant);
   // Ends a grant with a kCommit or a kRelease, without waiting.
   void end_grant(Op op, uint64_t grant);
 
@@ -77,8 +80,12 @@ class Session {
   void set_pools(std::vector<PoolView> pools);
   void close();
 
-  // How much of the arena, from its start, the CUDA driver has registered.
-  std::atomic<uint64_t> registered_bytes = 0;
+  // How much of the arena, from its start, the CUDA driver has registered. It counts only in the
+  // epoch in which that began.
+  void set_registered(uint64_t bytes, uint32_t epoch);
+  uint64_t registered_bytes() const {
+    return registered_epoch_ == arena().epoch ? registered_bytes_.load() : 0;
+  }
 
  private:
   uint32_t id_of(const NamespaceSpec& space, const BeforeSleep& before_sleep);
@@ -88,6 +95,8 @@ class Session {
   Channel channel_;
   std::unordered_map<Hash, uint32_t, HashHasher> open_spaces_;  // These two: the channel's lock.
   uint64_t next_grant_ = 1;
+  std::atomic<uint64_t> registered_bytes_ = 0;
+  std::atomic<uint32_t> registered_epoch_ = 0;
   std::mutex replacing_;
   mutable std::mutex routes_mutex_;
   std::shared_ptr<const Routes> routes_;

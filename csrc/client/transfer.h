@@ -34,6 +34,8 @@ class Transfer {
     uint32_t decoded = 0;  // How many of the last keys are decode output.
     bool essential = false;
     bool durable = false;
+    bool handoff = false;
+    uint64_t salt = 0;
     Gate gate = 0;
   };
   struct Result {
@@ -51,6 +53,9 @@ class Transfer {
   bool cancelled() const { return cancelled_.load(); }
   // How many leading blocks are in place.
   size_t count() const { return state_.load() >> 2; }
+  // How many blocks of its groups a store has added to the cache.
+  size_t added() const { return added_.load(); }
+  void count_added(size_t blocks) { added_ += blocks; }
 
   // Completes the order, just before it is submitted.
   void route(std::shared_ptr<Session> session, Gate gate) {
@@ -75,6 +80,7 @@ class Transfer {
   Order order_;
   // No mutex, so that a forked child can still ask.
   std::atomic<uint32_t> state_ = kIdle;
+  std::atomic<size_t> added_ = 0;
   std::atomic<bool> cancelled_ = false;
 };
 

@@ -10,6 +10,8 @@ namespace ucmd {
 // Each returns a descriptor that is the caller's.
 int create_memfd(const char* name);
 // One that no client can shrink, which would be a SIGBUS for the others.
-int create_sealed_memfd(const char* name, size_t bytes, bool huge_pages);
+int create_sealed_memfd(const char* name, size_t bytes, bool huge_pages, bool may_grow);
+// Frees a range's memory, as sealing still allows.
+void punch_hole(int descriptor, size_t offset, size_t bytes);
 
 }  // namespace ucmd

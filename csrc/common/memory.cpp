@@ -71,7 +71,7 @@ void Descriptor::close() {
 
 Mapping::Mapping(int descriptor, size_t bytes)
     : data_(reserve_aligned(bytes, PROT_NONE)), bytes_(bytes), owner_(getpid()) {
-  const int flags = MAP_SHARED | MAP_FIXED;
+  const int flags = MAP_SHARED | MAP_FIXED | MAP_NORESERVE;
   if (mmap(data_, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0) == MAP_FAILED) {
     const int error = errno;
     munmap(data_, bytes);
@@ -104,10 +104,12 @@ void Mapping::populate(size_t offset, size_t bytes) {
   madvise(data_ + offset, bytes, kPopulateRead);
 }
 
-void Mapping::lock(bool lazily) {
-  if ((lazily ? mlock2(data_, bytes_, MLOCK_ONFAULT) : mlock(data_, bytes_)) != 0)
+void Mapping::lock(size_t bytes, bool lazily) {
+  if ((lazily ? mlock2(data_, bytes, MLOCK_ONFAULT) : mlock(data_, bytes)) != 0)
     throw_errno("mlock");
 }
+
+void Mapping::unlock_from(size_t offset) { munlock(data_ + offset, bytes_ - offset); }
 
 void allocate_from_nodes(const std::vector<unsigned>& nodes, bool only) {
   std::array<uint64_t, 16> mask{};

@@ -34,8 +34,8 @@ class Descriptor {
   int number_;
 };
 
-// A shared mapping of a file, aligned for huge pages. Forked children do not inherit it, so they
-// cannot keep an arena allocated.
+// A shared mapping of a file, aligned for huge pages. It may reach past the file's end. Forked
+// children do not inherit it, so they cannot keep an arena allocated.
 class Mapping {
  public:
   Mapping(int descriptor, size_t bytes);
@@ -51,7 +51,8 @@ class Mapping {
   // Fills in this process's page tables.
   void populate(size_t offset, size_t bytes);
   // With `lazily`, each page is locked as it is populated.
-  void lock(bool lazily);
+  void lock(size_t bytes, bool lazily);
+  void unlock_from(size_t offset);
   void unmap();
 
  private:

@@ -11,9 +11,12 @@ Endpoint::Endpoint(Cache& cache, Attachment& client, int rings_descriptor, int d
       mapping_(rings_descriptor, sizeof(SharedRings)),
       shared_(*reinterpret_cast<SharedRings*>(mapping_.data())),
       requests_(shared_.requests),
-      replies_(shared_.replies) {
-  shared_.has_stores = cache.has_stores();
-  const auto lifetime = std::chrono::ceil<std::chrono::milliseconds>(cache.holds().lifetime());
+      replies_(shared_.replies) {}
+
+void Endpoint::announce_settings(ArenaSize arena) {
+  shared_.arena = arena;
+  shared_.has_stores = cache_.has_stores();
+  const auto lifetime = std::chrono::ceil<std::chrono::milliseconds>(cache_.holds().lifetime());
   shared_.hold_milliseconds = std::min<int64_t>(lifetime.count(), UINT32_MAX);
 }
 
@@ -55,11 +58,13 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
     case Op::kKeys:
       gather_keys(request, array_of<Hash>(body));
       return answer({});
-    case Op::kMatch: {
+    case Op::kMatch:
+    case Op::kLocate:
+    case Op::kPrefetch:
+    case Op::kPin: {
       auto keys = array_of<Hash>(body);
       if (!(request.flags & kFirstKeys)) keys = gather_keys(request, keys);
-      cache_.match(client_, request, keys, now,
-                   [&](const Reply& reply, auto usable) { answer(reply, std::as_bytes(usable)); });
+      serve_prefix(request, keys, now);
       long_lookup_ = std::vector<Hash>();
       return;
     }
@@ -73,8 +78,8 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
       return answer(reply, std::as_bytes(std::span(placements_)));
     }
     case Op::kCommit: {
-      const uint32_t in_place = cache_.commit(client_, request, now);
-      if (!(request.flags & kNoReply)) answer({.count = in_place});
+      const Reply reply = cache_.commit(client_, request, now);
+      if (!(request.flags & kNoReply)) answer(reply);
       return;
     }
     case Op::kRelease:
@@ -83,6 +88,21 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
       return cache_.end_request(client_, request, now);
   }
   if (!(request.flags & kNoReply)) answer({Verdict::kUnsupported});
+}
+
+void Endpoint::serve_prefix(const Request& request, std::span<const Hash> keys, Time now) {
+  if (request.op == Op::kMatch) {
+    cache_.match(client_, request, keys, now,
+                 [&](const Reply& reply, auto usable) { answer(reply, std::as_bytes(usable)); });
+  } else if (request.op == Op::kLocate) {
+    const auto found =
+        cache_.locate(client_, request, keys.first(std::min(keys.size(), kMaxLocatedKeys)));
+    answer({}, std::as_bytes(std::span(found)));
+  } else if (request.op == Op::kPrefetch) {
+    answer(cache_.prefetch(client_, request, keys, now));
+  } else {
+    answer({.count = cache_.pin(client_, request, keys, now)});
+  }
 }
 
 std::span<const Hash> Endpoint::gather_keys(const Request& request, std::span<const Hash> part) {
@@ -94,7 +114,7 @@ std::span<const Hash> Endpoint::gather_keys(const Request& request, std::span<co
 
 void Endpoint::answer(const Reply& reply, std::span<const std::byte> body) {
   pending_ |= reply.verdict == Verdict::kPending;
-  if (!send(replies_, reply, body)) throw ProtocolError("replies are not being read");
+  if (!send(replies_, bytes_of(reply), body)) throw ProtocolError("replies are not being read");
   // A futex, because waking one can never block, whatever the client does to its descriptors.
   if (replies_.reader_asleep()) futex_wake(shared_.replies.written);
 }

@@ -21,6 +21,7 @@ class Endpoint {
   void serve_one(Time now);
   // Serves the requests that wait now, and none that come meanwhile.
   void serve_backlog(Time now);
+  void announce_settings(ArenaSize arena);
   void announce_sleep(bool asleep) { requests_.announce_sleep(asleep); }
   // Wakes a client that was told to wait for a lower tier.
   void announce_progress();
@@ -29,6 +30,7 @@ class Endpoint {
 
  private:
   void dispatch(const Request& request, std::span<const std::byte> body, Time now);
+  void serve_prefix(const Request& request, std::span<const Hash> keys, Time now);
   std::span<const Hash> gather_keys(const Request& request, std::span<const Hash> part);
   void answer(const Reply& reply, std::span<const std::byte> body = {});
 

@@ -15,13 +15,16 @@ auto importance(const NamespaceStats& space) {
 
 std::deque<NamespaceStats> count_namespaces(RingServer& server) {
   std::deque<NamespaceStats> spaces;
-  auto count = [&](const Namespace& space) {
+  auto count = [&](const Namespaces& all, const Namespace& space) {
+    const auto quota = space.quota ? std::optional(all.quota_models()[*space.quota]) : std::nullopt;
     spaces.push_back({space.spec.digest, space.serial, space.clients, space.dram, space.lower,
-                      space.traffic, space.quota, space.is_private});
+                      space.traffic, quota, space.is_private});
   };
   for (std::optional<uint64_t> next = 0; next;) {
-    next = server.with_cache(
-        [&](Cache& cache) { return cache.namespaces().for_some(*next, kCountedPerSlice, count); });
+    next = server.with_cache([&](Cache& cache) {
+      Namespaces& all = cache.namespaces();
+      return all.for_some(*next, kCountedPerSlice, std::bind_front(count, std::cref(all)));
+    });
   }
   return spaces;
 }

@@ -11,7 +11,7 @@ struct NamespaceStats {
   Usage dram;
   Usage lower;
   Traffic traffic;
-  std::optional<size_t> quota;
+  std::optional<std::string> quota;  // Its model, as in Namespaces.
   bool is_private = false;
   std::string description;
 };

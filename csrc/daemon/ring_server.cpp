@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cache/relocation.h"
 #include "common/spin.h"
 
 namespace ucmd {
@@ -32,6 +33,7 @@ RingServer::RingServer(const CacheOptions& options)
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       command_bell_(eventfd(0, EFD_CLOEXEC)) {
   cache_.diagnose();
+  arena_.pages = options.dram.pages;
   watch(command_bell_.number());
   thread_ = std::thread([this] { loop(); });
   pthread_setname_np(thread_.native_handle(), "ucmd-rings");
@@ -40,6 +42,46 @@ RingServer::RingServer(const CacheOptions& options)
 RingServer::~RingServer() {
   run([&] { stopping_ = true; });
   thread_.join();
+}
+
+void RingServer::configure(const CacheSettings& settings) {
+  run([&] {
+    cache_.configure(settings);
+    for (auto& [id, endpoint] : endpoints_) endpoint.announce_settings(arena_);
+  });
+}
+
+void RingServer::set_quotas(const std::vector<std::pair<std::string, double>>& quotas) {
+  const std::array tiers = run([&] {
+    cache_.set_quotas(quotas);
+    return std::array{cache_.tier(kDram), cache_.drives() ? &cache_.drives()->tier : nullptr};
+  });
+  for (Tier* tier : tiers) {
+    if (tier == nullptr || quotas.empty()) continue;
+    evict_where(*tier, [&](BlockId block, const Entry&) {
+      if (tier->quotas()) tier->quotas()->charge(block);
+      return false;
+    });
+  }
+}
+
+void RingServer::announce_arena(ArenaSize arena) {
+  run([&] {
+    arena_ = arena;
+    Tier& dram = *cache_.tier(kDram);
+    if (dram.pages().total_pages() == arena.pages) dram.forget_lost_pages();
+    for (auto& [id, endpoint] : endpoints_) endpoint.announce_settings(arena);
+  });
+}
+
+uint32_t RingServer::relocate(std::byte* arena) {
+  Tier& dram = *cache_.tier(kDram);
+  auto block_of = [&](const EntryKey& key) {
+    return dram.index().find(cache_.namespaces().of(key).first_group + key.group, key.block);
+  };
+  Relocation relocation(dram, arena);
+  while (run([&] { return relocation.step(block_of); })) continue;
+  return run([&] { return dram.pages().stranded_pages(); });
 }
 
 void RingServer::adopt(Owners alive) {
@@ -59,13 +101,17 @@ void RingServer::narrow_adoption(Owners alive) {
   run([&] { cache_.adoption().narrow_to(alive); });
 }
 
-AttachmentId RingServer::attach(int rings_descriptor, int doorbell_descriptor, Owners owner) {
+AttachmentId RingServer::attach(int rings_descriptor, int doorbell_descriptor, Owners owner,
+                                bool counted) {
   std::call_once(tables_backed_, [&] { cache_.back_tables(); });
   return run([&] {
     const AttachmentId id = next_id_++;
     try {
-      const auto [added, is_new] = endpoints_.try_emplace(id, cache_, cache_.attach(id, owner),
-                                                          rings_descriptor, doorbell_descriptor);
+      Attachment& client = cache_.attach(id, owner);
+      client.counted = counted;
+      const auto [added, is_new] =
+          endpoints_.try_emplace(id, cache_, client, rings_descriptor, doorbell_descriptor);
+      added->second.announce_settings(arena_);
       watch(added->second.doorbell());
     } catch (...) {
       endpoints_.erase(id);
@@ -103,7 +149,7 @@ void RingServer::disable_pool(Place place) {
     cache_.disable_pool(place);
     return place == kDram ? nullptr : cache_.tier(place);
   });
-  if (pool) evict_where(*pool, [](const Entry&) { return true; });
+  if (pool) evict_where(*pool, [](BlockId, const Entry&) { return true; });
 }
 
 uint64_t RingServer::evict_where(Tier& tier, const Sweep::Doomed& doomed) {
@@ -112,24 +158,36 @@ uint64_t RingServer::evict_where(Tier& tier, const Sweep::Doomed& doomed) {
   return sweep.evicted();
 }
 
-void RingServer::begin_purge(const std::vector<Hash>& digests) {
+void RingServer::begin_purge(const std::vector<Hash>& digests, const std::vector<uint64_t>& salts) {
   run([&] {
-    cache_.begin_purge(digests);
+    cache_.begin_purge(digests, salts);
     if (cache_.tiering()) cache_.tiering()->disown_purged();
   });
 }
 
-Purged RingServer::evict_purged(bool list_entries) {
+Purged RingServer::evict_purged(bool list_entries, uint64_t cutoff) {
   Purged purged;
-  auto doomed = [&](const Entry& entry) {
-    if (!cache_.namespaces().purging.contains(entry.key.space)) return false;
-    if (!list_entries) return true;
-    for_each_shard(cache_.namespaces().of(entry.key), entry.key.group, entry.key.block,
-                   entry.key.parent, [&](const EntryKey& key) { purged.entries.push_back(key); });
-    return true;
+  Namespaces& namespaces = cache_.namespaces();
+  Retention& retention = namespaces.retention;
+  Drives* drives = run([&] {
+    retention.sweeping_to = std::max(retention.sweeping_to, cutoff);
+    return cache_.drives();
+  });
+  auto sweep = [&](Tier& tier) {
+    return evict_where(tier, [&](BlockId block, const Entry& entry) {
+      if (!namespaces.purging.contains(entry.key.space) &&
+          !tier.has_refused(tier.index()[block].first_entry, retention)) {
+        return false;
+      }
+      if (!list_entries) return true;
+      for_each_shard(namespaces.of(entry.key), entry.key.group, entry.key.block, entry.key.parent,
+                     [&](const EntryKey& key) { purged.entries.push_back(key); });
+      return true;
+    });
   };
-  purged.dram_blocks = evict_where(*cache_.tier(kDram), doomed);
-  if (cache_.drives()) purged.drive_blocks = evict_where(cache_.drives()->tier, doomed);
+  purged.dram_blocks = sweep(*cache_.tier(kDram));
+  if (drives) purged.drive_blocks = sweep(drives->tier);
+  run([&] { retention.swept_to = retention.sweeping_to; });
   return purged;
 }
 
@@ -137,6 +195,7 @@ void RingServer::end_purge(const std::vector<Hash>& digests) {
   run([&] {
     auto& purging = cache_.namespaces().purging;
     for (const Hash& digest : digests) purging.erase(purging.find(digest));
+    cache_.namespaces().retention.purged_salts.clear();
   });
 }
 
@@ -151,11 +210,15 @@ void RingServer::finish_job(uint64_t job, Outcome outcome) {
 }
 
 uint64_t RingServer::evict_from_drive(BackendId drive,
-                                      const std::optional<std::vector<Hash>>& digests) {
+                                      const std::optional<std::vector<Hash>>& digests,
+                                      const std::vector<uint64_t>& salts) {
   std::unordered_set<Hash, HashHasher> doomed;
   if (digests) doomed.insert(digests->begin(), digests->end());
-  return evict_where(cache_.drives()->tier, [&](const Entry& entry) {
-    return entry.volume == drive && (!digests || doomed.contains(entry.key.space));
+  const Retention retention{.purged_salts = salts};
+  Tier& tier = cache_.drives()->tier;
+  return evict_where(tier, [&](BlockId block, const Entry& entry) {
+    return entry.volume == drive && (!digests || doomed.contains(entry.key.space) ||
+                                     tier.has_refused(tier.index()[block].first_entry, retention));
   });
 }
 
@@ -172,8 +235,19 @@ ServerStats RingServer::stats() {
       note_fault(id, endpoint);
     }
     cache_.count_open_requests();
-    ServerStats stats{
-        {}, {}, cache_.traffic(), cache_.holds().size(), cache_.latencies(), pauses_.longest()};
+    ServerStats stats{{},
+                      {},
+                      cache_.traffic(),
+                      cache_.holds().size(),
+                      cache_.latencies(),
+                      pauses_.longest(),
+                      cache_.pins().size(),
+                      cache_.pins().bytes(),
+                      cache_.pins().limit_bytes()};
+    const auto& models = cache_.namespaces().quota_models();
+    for (size_t quota = 0; quota < models.size(); ++quota) {
+      stats.quota_bytes[models[quota]] = cache_.tier(kDram)->quotas()->used_bytes(quota);
+    }
     for (Place place = 0; place < kMaxPlaces; ++place) {
       if (const Tier* tier = cache_.tier(place)) stats.tiers[place] = tier->stats();
     }

@@ -24,6 +24,10 @@ struct ServerStats {
   size_t holds;
   Latencies latencies;
   Duration longest_pause;
+  size_t pins;
+  uint64_t pinned_bytes;
+  uint64_t pin_limit_bytes;
+  std::map<std::string, uint64_t> quota_bytes{};  // In DRAM, by model as in Namespaces.
 };
 
 struct Purged {
@@ -39,20 +43,27 @@ class RingServer {
   explicit RingServer(const CacheOptions& options);
   ~RingServer();
 
+  void configure(const CacheSettings& settings);
+  void set_quotas(const std::vector<std::pair<std::string, double>>& quotas);
+  // Tells the clients, those that come later too.
+  void announce_arena(ArenaSize arena);
+  // Makes one pass of a Relocation. Returns how many pages are still stranded.
+  uint32_t relocate(std::byte* arena);
   // See Adoption. The first comes before any client.
   void adopt(Owners alive);
   void narrow_adoption(Owners alive);
-  AttachmentId attach(int rings_descriptor, int doorbell_descriptor, Owners owner);
+  AttachmentId attach(int rings_descriptor, int doorbell_descriptor, Owners owner, bool counted);
   // Stops serving a client, and returns whether it still has a grant.
   bool hang_up(AttachmentId id);
   // Frees a client's pages. Only for one that can no longer touch them.
   void detach(AttachmentId id);
   void add_pool(Place place, const TierOptions& options);
   void disable_pool(Place place);
-  // Between the first and the last, the namespaces' blocks do not move between tiers. The second
-  // evicts them from DRAM and the drives, claimed or not.
-  void begin_purge(const std::vector<Hash>& digests);
-  Purged evict_purged(bool list_entries);
+  // Between the first and the last, the blocks of the namespaces and of the salts do not move
+  // between tiers. The second evicts them from DRAM and the drives, claimed or not, and also what
+  // was stored before `cutoff`.
+  void begin_purge(const std::vector<Hash>& digests, const std::vector<uint64_t>& salts);
+  Purged evict_purged(bool list_entries, uint64_t cutoff);
   void end_purge(const std::vector<Hash>& digests);
   ServerStats stats();
   // Returns once the thread has answered.
@@ -70,8 +81,9 @@ class RingServer {
   // For the threads that relay a backend's jobs. The second waits for nothing.
   std::optional<Job> next_job(BackendId backend, Duration longest);
   void finish_job(uint64_t job, Outcome outcome);
-  // Evicts a drive's blocks of these namespaces. With none, it evicts all.
-  uint64_t evict_from_drive(BackendId drive, const std::optional<std::vector<Hash>>& digests);
+  // Evicts a drive's blocks of these namespaces and salts. With no namespaces, it evicts all.
+  uint64_t evict_from_drive(BackendId drive, const std::optional<std::vector<Hash>>& digests,
+                            const std::vector<uint64_t>& salts);
 
  private:
   void post(std::function<void()> command);
@@ -94,6 +106,7 @@ class RingServer {
   Cache cache_;
   std::map<AttachmentId, Endpoint> endpoints_;
   AttachmentId next_id_ = 0;
+  ArenaSize arena_{};
   bool stopping_ = false;
   PauseMeter pauses_;
   std::once_flag tables_backed_;

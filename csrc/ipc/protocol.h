@@ -20,6 +20,7 @@ constexpr uint32_t kProtocolVersion = 3;
 
 constexpr size_t kMaxMessageKeys = 8192;
 constexpr size_t kMaxLookupKeys = 1 << 20;
+constexpr size_t kMaxLocatedKeys = 1 << 17;  // So that the reply fits in a ring.
 constexpr size_t kMaxGrantBlocks = 4096;
 constexpr size_t kMaxGrantPlacements = 15000;  // As many as fit in a ring.
 constexpr size_t kMaxGroups = 256;
@@ -34,6 +35,13 @@ using Place = uint16_t;
 constexpr Place kDram = 0;
 constexpr Place kMaxPlaces = 32;
 
+// A client maps more than the arena has, so that it can grow. Memory that it lost and has regained
+// is other memory, which matters to a driver that has pinned the old.
+struct alignas(8) ArenaSize {
+  uint32_t pages;
+  uint32_t epoch;  // How often it has been resized.
+};
+
 struct SharedRings {
   Ring requests;
   Ring replies;
@@ -42,7 +50,8 @@ struct SharedRings {
   std::atomic<uint32_t> progress;
   std::atomic<uint32_t> has_stores;  // Without shared stores, a kPolling lookup is of no use.
   std::atomic<uint32_t> hold_milliseconds;
-  uint32_t spare[252];  // Zeros. Later fields go here, so that every release maps the same size.
+  std::atomic<ArenaSize> arena;
+  uint32_t spare[250];  // Zeros. Later fields go here, so that every release maps the same size.
 };
 static_assert(sizeof(SharedRings) == 2 * sizeof(Ring) + 1024);
 
@@ -56,10 +65,15 @@ enum class Op : uint32_t {
   kDropHold,  // Ends the hold `id`. No reply.
   kAcquire,   // Body: keys. Pins `count` leading blocks as the grant `id`. Reply: placements.
   kReserve,   // Body: keys. Gives pages for those of `count` leading blocks that need them.
-  kCommit,    // Publishes what was written under the grant `id`, and ends it. Reply: `count`.
+  kCommit,    // Publishes what was written under the grant `id`, and ends it.
+              // Reply: `count` blocks are in place, and `present` of them are new.
   kRelease,   // Ends the grant `id`, if there is one, and publishes nothing. No reply.
   kEnd,       // The request `id` is over, after `reply_tokens`. No reply.
   kClose,     // Ends the use of `space`, whose id may be given again. No reply. Feature: "close".
+  // These take keys as a kMatch does.
+  kLocate,    // Reply: Whereabouts for each block of the longest hit.
+  kPrefetch,  // Reply: `count` in DRAM, and kPending while more is coming, as `present` grows.
+  kPin,       // For `pin_milliseconds`, or with 0 no longer. Reply: `count` pinned, or pins ended.
 };
 
 enum RequestFlags : uint16_t {
@@ -72,6 +86,7 @@ enum RequestFlags : uint16_t {
   kPolling = 64,         // kMatch: no lookup. Reply: kPending while the shared stores are asked.
   kAfresh = 128,         // With kPolling: the answer to an earlier poll will not do.
   kEssential = 256,      // kReserve: the policy may not decline it.
+  kHandoff = 512,        // kMatch, kAcquire: a prefill engine has just stored it, so it is no hit.
   kFollowsGrant = 1024,  // kReserve: `parent` is in a grant that this client has yet to commit.
 };
 
@@ -101,11 +116,15 @@ struct Request {
   uint32_t first_position = 0;
   uint32_t transfer_keys = 0;
   uint32_t decoded_keys = 0;  // How many of the transfer's last keys are decode output.
-  uint32_t padding = 0;
+  uint32_t pin_milliseconds = 0;
   TaskLabel task{};
   // kMatch: windowed groups whose blocks before the position `floor` the engine will never read.
   std::bitset<kMaxGroups> floored_groups{};
+  uint64_t salt = 0;  // kReserve, kPin: its digest, or 0 for none.
 };
+
+// Fastest first. The last is for a block before a window, which a hit does without.
+enum class Whereabouts : uint8_t { kHbm, kDram, kSsd, kStore, kUnneeded };
 
 enum class Verdict : uint32_t {
   kMore,         // The grant stopped at a limit on its size; ask again for the rest.
@@ -160,10 +179,9 @@ T take(std::span<const std::byte>& message) {
 }
 
 // A message is the size of its header, the header, and a body.
-template <typename Header>
-bool send(RingWriter& ring, const Header& header, std::span<const std::byte> body,
-          size_t spare = 0) {
-  return ring.push({bytes_of<uint64_t>(sizeof header), bytes_of(header), body}, spare);
+inline bool send(RingWriter& ring, std::span<const std::byte> header,
+                 std::span<const std::byte> body, size_t spare = 0) {
+  return ring.push({bytes_of<uint64_t>(header.size()), header, body}, spare);
 }
 
 // The other side's header may be longer or shorter. Fields that it lacks keep their defaults.

@@ -25,6 +25,12 @@ Adaptive::Adaptive(const BlockIndex& index, const PolicyLimits& limits)
       runs_(limits.history_bytes / 2),
       ghosts_(limits.history_bytes / 2) {}
 
+void Adaptive::resized(const PolicyLimits& limits) {
+  capacity_bytes_ = limits.capacity_bytes;
+  runs_.set_cap(limits.history_bytes / 2);
+  ghosts_.set_cap(limits.history_bytes / 2);
+}
+
 RunId Adaptive::run_of_ghost(std::optional<uint32_t> ticket) const {
   return ticket ? runs_.redeem(*ticket) : kNone;
 }

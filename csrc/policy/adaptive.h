@@ -22,6 +22,7 @@ class Adaptive final : public Policy {
   void removed(BlockId block) override;
   void became_evictable(BlockId block) override;
   BlockId victim() override;
+  void resized(const PolicyLimits& limits) override;
   uint64_t history_bytes() const override { return ghosts_.bytes() + runs_.history_bytes(); }
 
  private:

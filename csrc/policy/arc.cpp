@@ -19,6 +19,12 @@ Arc::Arc(const BlockIndex& index, const PolicyLimits& limits)
       queues_(index, 2),
       ghosts_(limits.history_bytes / 3 * 2) {}
 
+void Arc::resized(const PolicyLimits& limits) {
+  once_target_bytes_ *= limits.capacity_bytes / capacity_bytes_;
+  capacity_bytes_ = limits.capacity_bytes;
+  ghosts_.set_cap(limits.history_bytes / 3 * 2);
+}
+
 uint64_t Arc::history_bytes() const {
   const size_t sizes = sides_[kOnce].ghost_sizes.size() + sides_[kAgain].ghost_sizes.size();
   return ghosts_.bytes() + sizes * sizeof(float);

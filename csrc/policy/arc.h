@@ -25,6 +25,7 @@ class Arc final : public Policy {
   void removed(BlockId block) override;
   void became_evictable(BlockId block) override { queues_.became_evictable(block); }
   BlockId victim() override;
+  void resized(const PolicyLimits& limits) override;
   uint64_t history_bytes() const override;
 
  private:

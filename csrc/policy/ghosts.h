@@ -20,6 +20,7 @@ class Ghosts {
   static uint64_t name_of(GroupId group, const Hash& hash) { return scramble(hash, ~group); }
   static uint64_t name_of(const Block& block) { return name_of(block.group, block.hash); }
 
+  void set_cap(uint64_t max_bytes) { max_buckets_ = max_bytes / sizeof(Bucket); }
   uint64_t slots() const { return bucket_count_ * kWays; }
   uint64_t bytes() const { return bucket_count_ * sizeof(Bucket); }
   // Starts afresh with a larger table if this one has under half as many slots as are wanted.

@@ -19,6 +19,10 @@ class Lfu final : public Policy {
   void removed(BlockId block) override;
   void became_evictable(BlockId block) override { queue_.became_evictable(block); }
   BlockId victim() override { return queue_.lowest(0); }
+  void resized(const PolicyLimits& limits) override {
+    limits_ = limits;
+    counts_.set_cap(limits.history_bytes);
+  }
   uint64_t history_bytes() const override { return counts_.bytes(); }
 
  private:

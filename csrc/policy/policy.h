@@ -37,6 +37,11 @@ struct Label {
   uint32_t reply_tokens;  // 0 if unknown.
 };
 
+struct PolicyLimits {
+  uint64_t capacity_bytes;
+  uint64_t history_bytes;
+};
+
 // Chooses which block a tier evicts next. It may choose only an evictable block, that is, an
 // unclaimed leaf, so under every policy a prefix loses its tail before its head.
 //
@@ -73,13 +78,10 @@ class Policy {
   // The block to evict now, or kNone if none is evictable.
   virtual BlockId victim() = 0;
 
+  // The tier has another size. Its blocks stay until they are evicted.
+  virtual void resized(const PolicyLimits&) {}
   // The memory that it spends on blocks that are not resident.
   virtual uint64_t history_bytes() const { return 0; }
-};
-
-struct PolicyLimits {
-  uint64_t capacity_bytes;
-  uint64_t history_bytes;
 };
 
 std::vector<std::string> policy_names();

@@ -5,12 +5,21 @@
 namespace ucmd {
 
 Quotas::Quotas(std::unique_ptr<Policy> inner, const BlockIndex& index,
-               std::span<const double> shares, uint64_t capacity_bytes, QuotaOf quota_of)
-    : inner_(std::move(inner)), index_(index), quota_of_(std::move(quota_of)) {
+               std::span<const double> shares, uint64_t capacity_bytes, QuotaOf quota_of,
+               BytesOf bytes_of)
+    : inner_(std::move(inner)),
+      index_(index),
+      quota_of_(std::move(quota_of)),
+      bytes_of_(std::move(bytes_of)) {
   for (const double share : shares) {
     accounts_.push_back(
-        {static_cast<uint64_t>(share * capacity_bytes), std::make_unique<Lru>(index)});
+        {share, static_cast<uint64_t>(share * capacity_bytes), std::make_unique<Lru>(index)});
   }
+}
+
+void Quotas::resized(const PolicyLimits& limits) {
+  inner_->resized(limits);
+  for (Account& account : accounts_) account.limit_bytes = account.share * limits.capacity_bytes;
 }
 
 Quotas::Account* Quotas::account_of(GroupId group) {
@@ -42,7 +51,7 @@ void Quotas::used(std::span<const BlockId> path) {
   if (Account* account = path.empty() ? nullptr : account_of(index_[path[0]].group)) {
     // A namespace can gain the name that a quota gives while it has blocks.
     for (const BlockId block : path) {
-      if (index_[block].resident() && !account_of_block(block)) charge(block, *account);
+      if (index_[block].resident()) charge(block);
     }
     account->order->used(path);
   }
@@ -50,27 +59,33 @@ void Quotas::used(std::span<const BlockId> path) {
 
 void Quotas::added(BlockId block, uint64_t bytes) {
   inner_->added(block, bytes);
-  if (block >= charges_.size()) charges_.resize(index_.id_limit());
-  charges_[block] = {bytes, nullptr};
-  if (Account* account = account_of(index_[block].group)) charge(block, *account);
+  if (Account* account = account_of(index_[block].group)) charge(block, *account, bytes);
 }
 
-void Quotas::charge(BlockId block, Account& account) {
-  charges_[block].account = &account;
-  account.used_bytes += charges_[block].bytes;
-  account.order->added(block, charges_[block].bytes);
+void Quotas::charge(BlockId block) {
+  if (account_of_block(block)) return;
+  if (Account* account = account_of(index_[block].group)) charge(block, *account, bytes_of_(block));
+}
+
+void Quotas::charge(BlockId block, Account& account, uint64_t bytes) {
+  if (block >= charges_.size()) charges_.resize(index_.id_limit());
+  charges_[block] = {bytes, &account};
+  account.used_bytes += bytes;
+  account.order->added(block, bytes);
 }
 
 void Quotas::grew(BlockId block, uint64_t bytes) {
   inner_->grew(block, bytes);
-  charges_[block].bytes += bytes;
-  if (Account* account = account_of_block(block)) account->used_bytes += bytes;
+  if (Account* account = account_of_block(block)) {
+    charges_[block].bytes += bytes;
+    account->used_bytes += bytes;
+  }
 }
 
 void Quotas::removed(BlockId block) {
   inner_->removed(block);
   if (Account* account = account_of_block(block)) {
-    account->used_bytes -= charges_[block].bytes;
+    account->used_bytes -= std::exchange(charges_[block], {}).bytes;
     account->order->removed(block);
   }
 }

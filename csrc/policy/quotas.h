@@ -12,9 +12,16 @@ namespace ucmd {
 class Quotas final : public Policy {
  public:
   using QuotaOf = std::function<std::optional<size_t>(GroupId)>;
+  using BytesOf = std::function<uint64_t(BlockId)>;
 
   Quotas(std::unique_ptr<Policy> inner, const BlockIndex& index, std::span<const double> shares,
-         uint64_t capacity_bytes, QuotaOf quota_of);
+         uint64_t capacity_bytes, QuotaOf quota_of, BytesOf bytes_of);
+
+  // This is of no use afterwards.
+  std::unique_ptr<Policy> take_inner() { return std::move(inner_); }
+  // Counts a resident block that came before its quota did.
+  void charge(BlockId block);
+  uint64_t used_bytes(size_t quota) const { return accounts_[quota].used_bytes; }
 
   void requested(const Stretch& stretch) override { inner_->requested(stretch); }
   void offered(const Stretch& stretch, const StoreHints& hints) override;
@@ -28,10 +35,12 @@ class Quotas final : public Policy {
   void removed(BlockId block) override;
   void became_evictable(BlockId block) override;
   BlockId victim() override;
+  void resized(const PolicyLimits& limits) override;
   uint64_t history_bytes() const override { return inner_->history_bytes(); }
 
  private:
   struct Account {
+    double share;
     uint64_t limit_bytes;
     std::unique_ptr<Lru> order;
     uint64_t used_bytes = 0;
@@ -42,13 +51,16 @@ class Quotas final : public Policy {
     Account* account;
   };
 
-  void charge(BlockId block, Account& account);
+  void charge(BlockId block, Account& account, uint64_t bytes);
   Account* account_of(GroupId group);
-  Account* account_of_block(BlockId block) { return charges_[block].account; }
+  Account* account_of_block(BlockId block) {
+    return block < charges_.size() ? charges_[block].account : nullptr;
+  }
 
   std::unique_ptr<Policy> inner_;
   const BlockIndex& index_;
   QuotaOf quota_of_;
+  BytesOf bytes_of_;
   std::vector<Account> accounts_;
   HugeVector<Charge> charges_;  // By resident block.
   Account* storing_ = nullptr;  // Whose store is making room, and how much it is about to add.

@@ -21,8 +21,6 @@ bool is_reused(const Traits& traits) { return traits.visits > 0 || traits.turn >
 
 }  // namespace
 
-Runs::Runs(uint64_t history_bytes) : max_absent_count_(history_bytes / kBytesPerRun) {}
-
 // A ticket has room for 16 million runs. A ghost of any further run is simply not recognised.
 RunId Runs::redeem(uint32_t ticket) const {
   const RunId id = ticket >> 8;

@@ -34,7 +34,8 @@ struct BlockRun {
 // Keeps the runs and the clock. It ages the runs, trains the model on them and ranks them.
 class Runs {
  public:
-  explicit Runs(uint64_t history_bytes);
+  explicit Runs(uint64_t history_bytes) { set_cap(history_bytes); }
+  void set_cap(uint64_t history_bytes) { max_absent_count_ = history_bytes / kBytesPerRun; }
 
   // References last until the next `add`.
   BlockRun& operator[](RunId id) { return runs_[id]; }

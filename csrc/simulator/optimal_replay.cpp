@@ -1,13 +1,23 @@
 #include "simulator/optimal_replay.h"
 
+#include "tiering/drives.h"
+
 namespace ucmd {
 
 OptimalReplay::OptimalReplay(const Trace& trace, const ReplayOptions& options)
     : Replay(trace),
-      page_bytes_(options.page_bytes),
-      free_pages_(options.pages),
+      free_pages_(std::max<uint64_t>(options.pages,
+                                     options.drive_pages * kDrivePageBytes / options.page_bytes)),
       next_use_(trace.blocks().size()),
       pages_(trace.unique_blocks()) {
+  // Windows and states are left out, so it is a bound that a model with those cannot reach.
+  for (const auto& [block_bytes, blocks] : trace.unique_blocks_by_size()) {
+    uint64_t pages = 0;
+    for (const GroupSpec& group : options.groups_of(block_bytes)) {
+      if (group.window == 0) pages += divide_up(group.shard_bytes[0], options.page_bytes);
+    }
+    pages_by_size_[block_bytes] = pages;
+  }
   std::vector<uint64_t> upcoming(trace.unique_blocks(), UINT64_MAX);
   for (auto request = trace.requests().rbegin(); request != trace.requests().rend(); ++request) {
     for (size_t i = request->count; i-- > 0;) {
@@ -21,11 +31,12 @@ OptimalReplay::OptimalReplay(const Trace& trace, const ReplayOptions& options)
 
 size_t OptimalReplay::serve(const Trace::Request& request) {
   const auto blocks = trace_.blocks_of(request);
-  size_t hits = 0;
+  const uint32_t pages = pages_by_size_[request.block_bytes];
+  size_t hits = request.engine_blocks;
   while (hits < request.prompt_blocks() && resident_.contains(blocks[hits])) ++hits;
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (!resident_.contains(blocks[i])) {
-      pages_[blocks[i]] = std::max<uint64_t>(divide_up(request.block_bytes, page_bytes_), 1);
+      pages_[blocks[i]] = pages;
       free_pages_ -= pages_[blocks[i]];
     }
     resident_.set(0, blocks[i], UINT64_MAX - next_use_[request.first + i]);

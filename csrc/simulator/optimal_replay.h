@@ -14,7 +14,7 @@ class OptimalReplay final : public Replay {
  private:
   size_t serve(const Trace::Request& request) override;
 
-  uint32_t page_bytes_;
+  std::map<uint32_t, uint32_t> pages_by_size_;
   int64_t free_pages_;
   std::vector<uint64_t> next_use_;  // For each of the trace's blocks, its next place among them.
   std::vector<uint32_t> pages_;     // By block number.

@@ -13,13 +13,21 @@ constexpr uint64_t kMostDriveJobBytes = 4 << 20, kMostStoreJobBytes = 8 << 20;
 
 }  // namespace
 
-Backends::Backends(size_t drives, size_t stores, Tier& dram)
-    : drives_(drives), dram_bytes_(dram.capacity_bytes()), backends_(drives + stores) {
-  for (Backend& backend : backends_) backend.job_bytes.fill(kFirstJobBytes);
+void Backends::set_present(BackendId id, bool present) {
+  Backend& backend = backends_[id];
+  if (std::exchange(backend.present, present) == present) return;
+  std::vector<BackendId>& ids = is_drive(id) ? drives_ : stores_;
+  if (!present) return void(std::erase(ids, id));
+  ids.push_back(id);
+  if (std::ranges::count(ever_present_, id) == 0) ever_present_.push_back(id);
+  backend.counts = {};
+  backend.write_allowance = UINT64_MAX;
+  backend.job_bytes.fill(kFirstJobBytes);
 }
 
 uint64_t Backends::most_running_bytes(JobKind kind) const {
-  return dram_bytes_ / (kind == JobKind::kRead ? 4 : 8) / size();
+  const size_t count = std::max<size_t>(drives_.size() + stores_.size(), 1);
+  return dram_.capacity_bytes() / (kind == JobKind::kRead ? 4 : 8) / count;
 }
 
 bool Backends::can_launch(BackendId id, JobKind kind) const {

@@ -8,11 +8,13 @@
 
 namespace ucmd {
 
-// Drives are numbered first, and shared stores after them.
+// Drives are numbered from 0, and shared stores from kFirstStore. A number is given again once its
+// backend has been removed.
 using BackendId = uint8_t;
 constexpr BackendId kNowhere = UINT8_MAX;
 constexpr size_t kMaxDrives = 64;
 constexpr size_t kMaxStores = 8;
+constexpr BackendId kFirstStore = kMaxDrives;
 
 // One entry on its way to or from a backend. The job pins its entries and claims its blocks.
 struct Move {
@@ -50,6 +52,7 @@ struct Backend {
   bool resting = false;  // It takes no writes, but will in a moment, so durable stores wait.
   Owners owner = 0;  // Its worker's bit, so that the next daemon leaves the worker's pages alone.
   uint64_t write_allowance = UINT64_MAX;  // In bytes.
+  bool present = false;
   BackendCounts counts;
   BlockingQueue<Job> jobs;  // The only member that another thread touches.
 
@@ -64,11 +67,17 @@ struct Backend {
 // DRAM, so one that hangs takes little with it.
 class Backends {
  public:
-  Backends(size_t drives, size_t stores, Tier& dram);
+  static constexpr size_t kIds = kMaxDrives + kMaxStores;
 
-  size_t size() const { return backends_.size(); }
-  size_t drives() const { return drives_; }
-  bool is_drive(BackendId id) const { return id < drives_; }
+  explicit Backends(Tier& dram) : dram_(dram), backends_(kIds) {}
+
+  // One that goes must have been abandoned.
+  void set_present(BackendId id, bool present);
+  std::span<const BackendId> drives() const { return drives_; }
+  std::span<const BackendId> stores() const { return stores_; }
+  // With those that have been removed, whose queues may have yet to empty.
+  std::span<const BackendId> ever_present() const { return ever_present_; }
+  static bool is_drive(BackendId id) { return id < kFirstStore; }
   Backend& operator[](size_t id) { return backends_.at(id); }
   const Backend& operator[](size_t id) const { return backends_[id]; }
 
@@ -83,8 +92,8 @@ class Backends {
  private:
   uint64_t most_running_bytes(JobKind kind) const;
 
-  size_t drives_;
-  uint64_t dram_bytes_;
+  Tier& dram_;
+  std::vector<BackendId> drives_, stores_, ever_present_;
   std::vector<Backend> backends_;
   std::map<uint64_t, RunningJob> running_;
   uint64_t next_job_ = 0;

@@ -6,12 +6,10 @@ namespace {
 constexpr char kNamespaceRow = 'n';  // Sorts before the entries, which need it.
 constexpr char kEntryRow = 'p';
 
-// A row of version 1 lacks it. Its size is no multiple of an extent's, which tells the two apart.
-struct Stamp {
-  std::array<std::byte, 16> salt_digest{};
-  uint32_t stored_at = 0;  // In seconds since 1970.
-};
-static_assert(sizeof(Stamp) % sizeof(Extent) != 0);
+// A row of version 1 has no stamp. With this after it, its size is no multiple of an extent's,
+// which tells the two apart.
+using StampEnd = uint32_t;
+static_assert((sizeof(Stamp) + sizeof(StampEnd)) % sizeof(Extent) != 0);
 
 void append(std::string& text, std::span<const std::byte> bytes) {
   text.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -56,16 +54,18 @@ void Catalog::add(BlockId block, EntryId id, uint64_t checksum) {
 void Catalog::publish(BlockId block, EntryId id, uint64_t checksum) {
   const Entry& entry = tier_.entries()[id];
   const EntryId sibling = tier_.index()[block].first_entry;
+  if (namespaces_.retention.refuses(entry.stamp)) return;
   // It may have been stored again on another drive, while this one was stalled.
   if (sibling != kNone && tier_.entries()[sibling].volume != entry.volume) return;
   if (tier_.entry_of(block, entry.key.shard) != kNone) return;
   add(block, id, checksum);
   Book& book = books_[entry.volume];
   std::string& value = book.changes.emplace_back(key_of(entry.extent), "").second;
-  value.reserve(sizeof(Entry) + sizeof(Stamp));
+  value.reserve(sizeof(Entry));
   append(value, bytes_of(entry.key));
   append(value, bytes_of(checksum));
-  append(value, bytes_of(Stamp{.stored_at = static_cast<uint32_t>(time(nullptr))}));
+  append(value, bytes_of(entry.stamp));
+  append(value, bytes_of(StampEnd{}));
   tier_.entries().for_each_extent(id, [&](Extent extent) { append(value, bytes_of(extent)); });
 }
 
@@ -120,12 +120,17 @@ void Catalog::restore_entry(size_t drive, const Row& row) {
   auto value = std::as_bytes(std::span(row.second));
   const auto key = take<EntryKey>(value);
   const auto checksum = take<uint64_t>(value);
-  if (value.size() % sizeof(Extent) != 0) take<Stamp>(value);
+  Stamp stamp;
+  if (value.size() % sizeof(Extent) != 0) {
+    stamp = take<Stamp>(value);
+    take<StampEnd>(value);
+  }
   const auto extents = array_of<Extent>(value);
   const Namespace* space = namespaces_.vouch_for(key);
   if (!space || extents.empty() || row.first != key_of(extents[0])) {
     throw ProtocolError("a row is damaged");
   }
+  if (namespaces_.retention.refuses(stamp)) throw ProtocolError("it may be kept no longer");
   if (!has_room(1)) {
     ++books_[drive].surplus;
     throw ProtocolError("the index is full");
@@ -134,7 +139,7 @@ void Catalog::restore_entry(size_t drive, const Row& row) {
   const EntryId sibling = tier_.index()[block].first_entry;
   const bool elsewhere = sibling != kNone && tier_.entries()[sibling].volume != drive;
   const bool wanted = !elsewhere && tier_.entry_of(block, key.shard) == kNone;
-  const EntryId entry = wanted ? tier_.create_at(key, drive, extents) : kNone;
+  const EntryId entry = wanted ? tier_.create_at(key, stamp, drive, extents) : kNone;
   if (entry != kNone) {
     add(block, entry, checksum);
   }

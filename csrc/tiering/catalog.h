@@ -17,8 +17,12 @@ constexpr size_t kRowsPerBatch = 4096;
 // format: see docs/architecture.md. They may lag behind the pages, which their checksums cover.
 class Catalog {
  public:
-  Catalog(Tier& tier, size_t drives, uint64_t max_entries, Namespaces& namespaces)
-      : tier_(tier), namespaces_(namespaces), max_entries_(max_entries), books_(drives) {}
+  Catalog(Tier& tier, size_t drives, Namespaces& namespaces)
+      : tier_(tier), namespaces_(namespaces), books_(drives) {}
+
+  void set_max_entries(uint64_t entries) { max_entries_ = entries; }
+  // For a drive that has been removed, whose number another may get.
+  void drop_changes(size_t drive) { books_.at(drive).changes.clear(); }
 
   // Each entry costs the daemon memory, so their number has a bound.
   bool has_room(uint32_t entries) const { return entries_ + entries <= max_entries_; }
@@ -53,7 +57,7 @@ class Catalog {
 
   Tier& tier_;
   Namespaces& namespaces_;
-  uint64_t max_entries_;
+  uint64_t max_entries_ = 0;
   uint64_t entries_ = 0;
   std::vector<Book> books_;
   HugeVector<uint64_t> checksums_;  // By entry.

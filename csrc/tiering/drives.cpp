@@ -14,11 +14,8 @@ constexpr uint32_t kWasteShare = 8;
 
 }  // namespace
 
-Drives::Drives(const TierOptions& options, uint64_t max_entries, Backends& backends,
-               Namespaces& namespaces)
-    : tier(options),
-      catalog(tier, backends.drives(), max_entries, namespaces),
-      backends_(backends) {
+Drives::Drives(const TierOptions& options, Backends& backends, Namespaces& namespaces)
+    : tier(options), catalog(tier, kMaxDrives, namespaces), backends_(backends) {
   tier.on_withdraw = [this](const Block& block, const Entry& entry) {
     if (!suspects_.empty()) acquit(tier.index().find(block.group, block.hash));
     catalog.withdraw(entry);
@@ -50,6 +47,7 @@ bool Drives::has_room(BackendId drive, uint64_t pages, uint32_t entries, uint64_
 
 EntryId Drives::shrink(EntryId id, uint32_t pages) {
   const EntryKey key = tier.entries()[id].key;
+  const Stamp stamp = tier.entries()[id].stamp;
   const uint8_t drive = tier.entries()[id].volume;
   compressing_ = true;
   std::vector<Extent> kept;
@@ -58,7 +56,8 @@ EntryId Drives::shrink(EntryId id, uint32_t pages) {
     pages -= std::min(extent.count, pages);
   });
   tier.unpin(id);
-  id = tier.create_at(key, drive, kept);  // It needs no page and no record that was not just freed.
+  id = tier.create_at(key, stamp, drive,
+                      kept);  // It needs no page and no record that was not just freed.
   tier.pin(id, 0);
   return id;
 }

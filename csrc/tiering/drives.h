@@ -14,8 +14,7 @@ constexpr uint32_t kDrivePageBytes = 4096;
 // All the shards of a block are on one drive.
 class Drives {
  public:
-  Drives(const TierOptions& options, uint64_t max_entries, Backends& backends,
-         Namespaces& namespaces);
+  Drives(const TierOptions& options, Backends& backends, Namespaces& namespaces);
 
   Tier tier;
   Catalog catalog;

@@ -24,8 +24,10 @@ struct Job {
   // For each entry of a read or a write: the checksum that a drive must find, the number of ranges
   // in the arena and on the drive, and then each of those ranges as an offset and a size.
   std::vector<uint64_t> places{};
-  std::vector<Hash> before{};  // For kExists: the prompt's keys that lead up to the first entry.
-  bool leading = false;        // For a store: no block is of use after one that is missing.
+  std::vector<Stamp> stamps{};  // For a write.
+  uint64_t cutoff = 0;          // For a read: a store may delete what was stored before it.
+  std::vector<Hash> before{};   // For kExists: the prompt's keys that lead up to the first entry.
+  bool leading = false;         // For a store: no block is of use after one that is missing.
 };
 
 // An entry's result is one of these, or else the bytes that were moved, or 1 if it exists.
@@ -36,6 +38,7 @@ constexpr int64_t kFailed = -2;  // Nothing is known of it, so it is worth anoth
 struct Outcome {
   std::vector<int64_t> results;
   std::vector<uint64_t> checksums;  // Of what a drive wrote.
+  std::vector<Stamp> stamps;        // Of what was read from a store.
 };
 
 }  // namespace ucmd

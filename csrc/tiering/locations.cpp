@@ -27,7 +27,7 @@ BackendId Locations::locate(const Namespace& space, size_t group, const Hash& ke
     return drives->drive_of(block);
   }
   for (unsigned known = stores.find(space.first_group + group, key); known; known &= known - 1) {
-    const BackendId store = backends.drives() + std::countr_zero(known);
+    const BackendId store = kFirstStore + std::countr_zero(known);
     if (backends[store].readable) return store;
   }
   return kNowhere;
@@ -68,6 +68,7 @@ void Locations::add_move(RunningJob& running, Job& job, const Move& move) {
   }
   job.entries.push_back(on_drive ? drives->tier.entries()[move.drive_entry].key
                                  : dram.entries()[move.dram_entry].key);
+  if (running.kind == JobKind::kWrite) job.stamps.push_back(dram.entries()[move.dram_entry].stamp);
   running.bytes += dram.padded(bytes);
   running.moves.push_back(move);
 }

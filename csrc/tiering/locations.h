@@ -10,8 +10,8 @@ struct Locations {
   Tier& dram;
   Namespaces& namespaces;
   Backends backends;
-  std::unique_ptr<Drives> drives;  // Null if there are none.
-  StoreIndex stores;
+  std::unique_ptr<Drives> drives{};  // Null if there have never been any.
+  StoreIndex stores{};
   std::vector<Namespace*> shared{};  // See remember_shared. The latest is last.
 
   // Whether a namespace's blocks may go below DRAM, and come back, at the moment.

@@ -33,8 +33,8 @@ size_t longest_window(const Namespace& space) {
 
 StoreIndex::Stores Probes::readable_stores() const {
   StoreIndex::Stores stores = 0;
-  for (size_t store = at_.backends.drives(); store < at_.backends.size(); ++store) {
-    stores |= at_.backends[store].readable << (store - at_.backends.drives());
+  for (const BackendId store : at_.backends.stores()) {
+    stores |= at_.backends[store].readable << (store - kFirstStore);
   }
   return stores;
 }
@@ -213,9 +213,9 @@ void Probes::ask(uint64_t id, Probe& probe, const Namespace& space, Time now) {
   job.before.assign(leading.end() - std::min(leading.size(), kKeysBefore), leading.end());
   probe.round = ++rounds_;
   probe.asked_at = now;
-  for (BackendId store = at_.backends.drives(); store < at_.backends.size(); ++store) {
+  for (const BackendId store : at_.backends.stores()) {
     if (!at_.backends.can_launch(store, JobKind::kExists)) continue;
-    probe.unanswered |= 1 << (store - at_.backends.drives());
+    probe.unanswered |= 1 << (store - kFirstStore);
     at_.backends.launch(
         {.kind = JobKind::kExists, .backend = store, .subject = id, .round = probe.round}, job,
         now);
@@ -226,7 +226,7 @@ void Probes::land(const RunningJob& job, const Outcome& outcome, Time now) {
   const auto found = probes_.find(job.subject);
   if (found == probes_.end()) return;
   Probe& probe = found->second;
-  const size_t store = job.backend - at_.backends.drives();
+  const size_t store = job.backend - kFirstStore;
   Namespace* space = at_.namespaces.of_group(probe.first_group);
   if (probe.round != job.round || !(probe.unanswered >> store & 1)) return;
   probe.unanswered &= ~(1 << store);

@@ -14,11 +14,10 @@ namespace ucmd {
 // polls it is told that it is pending until that has arrived, or until its deadline.
 class Probes {
  public:
-  Probes(Locations& locations, Reader& reader, Duration deadline)
-      : at_(locations),
-        reader_(reader),
-        matcher_(locations.dram, &locations),
-        deadline_(deadline) {}
+  Probes(Locations& locations, Reader& reader)
+      : at_(locations), reader_(reader), matcher_(locations.dram, &locations) {}
+
+  void set_deadline(Duration deadline) { deadline_ = deadline; }
 
   // Both take a prompt up to the end of the part that is wanted, which begins at `start`, and start
   // a probe unless `complete` says that it is all a hit. The first says if the probe is pending,
@@ -77,7 +76,7 @@ class Probes {
   Locations& at_;
   Reader& reader_;
   Matcher matcher_;
-  Duration deadline_;
+  Duration deadline_{};
   std::unordered_map<uint64_t, Probe> probes_;
   size_t running_ = 0;
   size_t running_keys_ = 0;

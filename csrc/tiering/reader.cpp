@@ -14,8 +14,8 @@ constexpr uint8_t kMaxTries = 6;
 
 }  // namespace
 
-Reader::Reader(Locations& locations, Duration lifetime)
-    : at_(locations), dram_(locations.dram), lifetime_(lifetime), queues_(at_.backends.size()) {}
+Reader::Reader(Locations& locations)
+    : at_(locations), dram_(locations.dram), queues_(Backends::kIds) {}
 
 uint64_t Reader::prefetch_bytes() const {
   return fresh_.size() < kMaxFreshBlocks ? dram_.capacity_bytes() / kPrefetchShare : 0;
@@ -74,7 +74,7 @@ Time Reader::advance(Time now) {
     next_expiry_ = fresh_.empty() ? Time::max() : now + lifetime_ / 4;
   }
   Time next = next_expiry_;
-  for (BackendId backend = 0; backend < queues_.size(); ++backend) {
+  for (const BackendId backend : at_.backends.ever_present()) {
     Queue& queue = queues_[backend];
     const auto& [demands, prefetches] = queue.wishes;
     const size_t before = demands.size() + prefetches.size();
@@ -84,7 +84,7 @@ Time Reader::advance(Time now) {
       continue;
     }
     RunningJob running{JobKind::kRead, backend};
-    Job job;
+    Job job{.cutoff = at_.namespaces.retention.cutoff()};
     fill(running, job, kDemand, now);
     fill(running, job, kPrefetch, now);
     at_.backends.launch(std::move(running), std::move(job), now);
@@ -156,7 +156,8 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
   for (const EntryKey& key : keys) {
     const EntryId from = from_drive ? at_.drives->tier.entry_of(source, key.shard) : kNone;
     if (dram_.entry_of(block, key.shard) != kNone || (from_drive && from == kNone)) continue;
-    const EntryId copy = dram_.create(key);
+    const EntryId copy =
+        dram_.create(key, from_drive ? at_.drives->tier.entries()[from].stamp : Stamp{});
     if (copy == kNone) continue;
     at_.add_move(running, job, {copy, block, from, source});
     marks_[block].wished.fill(kNowhere);
@@ -173,7 +174,10 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
   }
   for (size_t i = 0; i < job.moves.size(); ++i) {
     const Move& move = job.moves[i];
-    const int64_t result = outcome.results[i];
+    Stamp& stamp = dram_.entries()[move.dram_entry].stamp;
+    if (!from_drive) stamp = outcome.stamps[i];
+    int64_t result = outcome.results[i];
+    if (result > 0 && at_.namespaces.retention.refuses(stamp)) result = kMissing;
     const EntryKey key = dram_.entries()[move.dram_entry].key;
     const GroupId group = dram_.index()[move.dram_block].group;
     const Namespace* space = at_.namespaces.of_group(group);
@@ -189,7 +193,7 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
       counts.damaged_entries += result == kDamagedBytes;
       if (result == kDamagedBytes) at_.namespaces.on_damaged(key);
       from_drive ? at_.drives->tier.evict(move.drive_block)
-                 : at_.stores.remove(group, key.block, job.backend - at_.backends.drives());
+                 : at_.stores.remove(group, key.block, job.backend - kFirstStore);
       // Another backend may have it.
       if ((space = at_.namespaces.of_group(group)))
         want(*space, key.group, key.block, nullptr, kPrefetch, now);

@@ -16,7 +16,8 @@ class Reader {
  public:
   enum Urgency : uint8_t { kDemand, kPrefetch };
 
-  Reader(Locations& locations, Duration lifetime);
+  explicit Reader(Locations& locations);
+  void set_lifetime(Duration lifetime) { lifetime_ = lifetime; }
 
   // Told of each block that has come from a shared store.
   std::function<void(BlockId, Time)> on_fetched;
@@ -34,7 +35,8 @@ class Reader {
     const auto found = fresh_.find(block);
     return found != fresh_.end() && !found->second.begun;
   }
-  void spilled(BlockId block) {
+  // Ends its freshness.
+  void let_go(BlockId block) {
     if (const auto found = fresh_.find(block); found != fresh_.end()) end_freshness(found);
   }
   // Whether it will arrive with no help from a load.
@@ -75,7 +77,7 @@ class Reader {
 
   Locations& at_;
   Tier& dram_;
-  Duration lifetime_;
+  Duration lifetime_{};
   std::vector<Queue> queues_;  // By backend.
   HugeVector<Mark> marks_;     // By block.
   FreshBlocks fresh_;

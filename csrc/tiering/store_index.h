@@ -13,7 +13,7 @@ class StoreIndex {
  public:
   using Stores = uint8_t;  // A bit for each.
 
-  explicit StoreIndex(Duration lifetime) : lifetime_(lifetime) {}
+  void set_lifetime(Duration lifetime) { lifetime_ = lifetime; }
 
   Stores find(GroupId group, const Hash& key) const {
     const BlockId id = answers_.empty() ? kNone : index_.find(group, key);
@@ -44,7 +44,7 @@ class StoreIndex {
 
   void extend(std::list<Answer>::iterator answer, Time now);
 
-  Duration lifetime_;
+  Duration lifetime_{};
   BlockIndex index_;
   HugeVector<Known> known_;    // By block of that index.
   std::list<Answer> answers_;  // Soonest deadline first.

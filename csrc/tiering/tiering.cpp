@@ -15,21 +15,35 @@ Duration read_lifetime(Duration hold_lifetime) {
 
 }  // namespace
 
-Tiering::Tiering(const TieringOptions& options, Tier& dram, Namespaces& namespaces,
-                 Duration hold_lifetime)
-    : at{dram, namespaces,
-         Backends(options.drives ? options.drives->volumes.size() : 0, options.stores, dram),
-         nullptr, StoreIndex(std::clamp<Duration>(hold_lifetime, 10s, 60s))},
-      reader(at, read_lifetime(hold_lifetime)),
-      writer(at),
-      probes(at, reader, options.probe_deadline) {
-  if (options.drives) {
-    at.drives = std::make_unique<Drives>(*options.drives, options.max_drive_entries, at.backends,
-                                         namespaces);
-    namespaces.on_renamed = [this](const Namespace& space) { at.drives->catalog.renamed(space); };
-  }
+Tiering::Tiering(Tier& dram, Namespaces& namespaces)
+    : at{dram, namespaces, Backends(dram)}, reader(at), writer(at), probes(at, reader) {
   reader.on_fetched = [this](BlockId block, Time now) { writer.fetched(block, now); };
   dram.spill = [this] { return spill() || writer.give_way(); };
+}
+
+void Tiering::configure(const TieringOptions& options, Duration hold_lifetime) {
+  if (options.drives && at.drives) {
+    at.drives->tier.resize(*options.drives);
+  } else if (options.drives) {
+    at.drives = std::make_unique<Drives>(*options.drives, at.backends, at.namespaces);
+    at.namespaces.on_renamed = [this](const Namespace& space) {
+      at.drives->catalog.renamed(space);
+    };
+  }
+  if (options.drives) at.drives->catalog.set_max_entries(options.max_drive_entries);
+  for (BackendId drive = 0; options.drives && drive < options.drives->volumes.size(); ++drive) {
+    at.backends.set_present(drive, options.drives->volumes[drive] > 0);
+    if (!at.backends[drive].present) at.drives->catalog.drop_changes(drive);
+  }
+  for (size_t store = 0; store < kMaxStores; ++store) {
+    const bool present = options.stores >> store & 1;
+    if (at.backends[kFirstStore + store].present && !present) at.stores.clear();
+    at.backends.set_present(kFirstStore + store, present);
+  }
+  writer.follow_backends();
+  at.stores.set_lifetime(std::clamp<Duration>(hold_lifetime, 10s, 60s));
+  reader.set_lifetime(read_lifetime(hold_lifetime));
+  probes.set_deadline(options.probe_deadline);
 }
 
 bool Tiering::read_ahead(const Chain& chain, size_t first) {
@@ -50,7 +64,7 @@ bool Tiering::read_ahead(const Chain& chain, size_t first) {
 }
 
 void Tiering::offered(const Chain& chain, size_t count) {
-  if (!at.drives || !at.may_move(chain.space)) return;
+  if (at.backends.drives().empty() || !at.may_move(chain.space)) return;
   Tier& tier = at.drives->tier;
   Stake stake{&tier, kDram};
   while (stake.claims.size() < count) stake.claim_next(chain, kNone);
@@ -64,10 +78,15 @@ void Tiering::disown_purged() {
     const Namespace* space = at.namespaces.find(digest);
     return space && !space->is_private;
   };
-  if (std::ranges::any_of(at.namespaces.purging, may_be_in_stores)) at.stores.clear();
+  if (std::ranges::any_of(at.namespaces.purging, may_be_in_stores) ||
+      !at.namespaces.retention.purged_salts.empty()) {
+    at.stores.clear();
+  }
   for (auto& [id, job] : at.backends.running()) {
     for (Move& move : job.moves) {
-      move.purged |= at.namespaces.purging.contains(at.dram.entries()[move.dram_entry].key.space);
+      const Entry& entry = at.dram.entries()[move.dram_entry];
+      move.purged |= at.namespaces.purging.contains(entry.key.space) ||
+                     at.namespaces.retention.purges(entry.stamp.salt);
     }
   }
   probes.wake();  // Those of the purged namespaces end.
@@ -86,6 +105,7 @@ void Tiering::finish(uint64_t id, Outcome outcome, Time now) {
   if (!job->moves.empty()) {
     outcome.results.resize(job->moves.size(), kFailed);
     outcome.checksums.resize(job->moves.size());
+    outcome.stamps.resize(job->moves.size());
   }
   switch (job->kind) {
     case JobKind::kExists:
@@ -141,7 +161,7 @@ bool Tiering::spill() {
     if (pinned || at.locate(space, block.group - space.first_group, block.hash) == kNowhere)
       continue;
     dram.evict(spill_at_);
-    reader.spilled(spill_at_);
+    reader.let_go(spill_at_);
     return true;
   }
   nothing_to_spill_ = true;

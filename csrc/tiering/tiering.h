@@ -7,9 +7,9 @@
 namespace ucmd {
 
 struct TieringOptions {
-  std::optional<TierOptions> drives{};
+  std::optional<TierOptions> drives{};  // A volume of no pages is a number that is not in use.
   uint64_t max_drive_entries = 0;
-  size_t stores = 0;
+  StoreIndex::Stores stores = 0;
   Duration probe_deadline{};
 };
 
@@ -17,15 +17,17 @@ struct TieringOptions {
 // which order, and never waits: each backend's worker process carries out its jobs.
 class Tiering {
  public:
-  Tiering(const TieringOptions& options, Tier& dram, Namespaces& namespaces,
-          Duration hold_lifetime);
+  Tiering(Tier& dram, Namespaces& namespaces);
+
+  // A backend that goes must have been abandoned, and a drive's blocks evicted.
+  void configure(const TieringOptions& options, Duration hold_lifetime);
 
   Locations at;
   Reader reader;
   Writer writer;
   Probes probes;
 
-  bool has_stores() const { return at.backends.size() > at.backends.drives(); }
+  bool has_stores() const { return !at.backends.stores().empty(); }
   // Asks for the blocks that follow a load's grant. Returns whether the first is on its way.
   bool read_ahead(const Chain& chain, size_t position);
   // Tells the drives' policy of a store's leading keys.

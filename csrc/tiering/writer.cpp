@@ -17,17 +17,30 @@ uint32_t seconds_of(Time time) {
 
 }  // namespace
 
-Writer::Writer(Locations& locations)
-    : at_(locations),
-      dram_(locations.dram),
-      queues_(1 + at_.backends.size() - at_.backends.drives()) {
-  for (size_t store = 1; store < queues_.size(); ++store) {
-    queues_[store].store = at_.backends.drives() + store - 1;
+Writer::Writer(Locations& locations) : at_(locations), dram_(locations.dram), queues_(1) {}
+
+void Writer::follow_backends() {
+  for (const BackendId store : at_.backends.stores()) {
+    while (queues_.size() <= 1u + store - kFirstStore) {
+      const BackendId next = kFirstStore + queues_.size() - 1;
+      queues_.emplace_back().store = next;
+    }
+  }
+  for (Queue& queue : queues_) {
+    if (is_wanted(queue)) continue;
+    while (queue.list.first != kNone) pop(queue, queue.list.first);
+    queue.sweep_at = kNone;
+    queue.backlog.dropped_blocks = 0;
   }
 }
 
+bool Writer::is_wanted(const Queue& queue) const {
+  return queue.store == kNowhere ? !at_.backends.drives().empty()
+                                 : at_.backends[queue.store].present;
+}
+
 Writer::Queue& Writer::queue_of(BackendId backend) {
-  return queues_.at(at_.backends.is_drive(backend) ? 0 : 1 + backend - at_.backends.drives());
+  return queues_.at(Backends::is_drive(backend) ? 0 : 1 + backend - kFirstStore);
 }
 
 Writer::Notes& Writer::notes(BlockId block) {
@@ -42,7 +55,7 @@ const Namespace* Writer::namespace_if_whole(BlockId id) const {
 }
 
 bool Writer::drives_writable() const {
-  for (BackendId drive = 0; drive < at_.backends.drives(); ++drive) {
+  for (const BackendId drive : at_.backends.drives()) {
     if (at_.backends[drive].writable() || at_.backends[drive].resting) return true;
   }
   return false;
@@ -72,7 +85,7 @@ Backlog Writer::backlog(BackendId backend) {
 // Only a store itself knows what it has, so its worker asks before it writes.
 bool Writer::needs_writing(const Queue& queue, BlockId id) const {
   const Namespace* space = namespace_if_whole(id);
-  if (space == nullptr || !at_.may_move(*space)) return false;
+  if (space == nullptr || !at_.may_move(*space) || !is_wanted(queue)) return false;
   if (queue.store != kNowhere) return true;
   const Block& block = dram_.index()[id];
   const BlockId copy = at_.drives->tier.index().find(block.group, block.hash);
@@ -259,8 +272,9 @@ uint64_t Writer::drive_pages(BlockId block) const {
 // For `count` blocks like this one. Drives take turns, so that a long prefix is read back from all
 // of them at once.
 BackendId Writer::drive_with_room(BlockId block, uint64_t count, bool idle) {
-  for (size_t turn = 0; turn < at_.backends.drives(); ++turn) {
-    const BackendId drive = (next_drive_ + turn) % at_.backends.drives();
+  const auto drives = at_.backends.drives();
+  for (size_t turn = 0; turn < drives.size(); ++turn) {
+    const BackendId drive = drives[(next_drive_ + turn) % drives.size()];
     if ((idle ? at_.backends.can_launch(drive, JobKind::kWrite) : at_.backends[drive].writable()) &&
         at_.drives->has_room(drive, drive_pages(block), dram_.index()[block].shards, count)) {
       return drive;
@@ -275,7 +289,7 @@ bool Writer::launch_to_drives(Time now) {
   const BlockId first = queue.list.first;
   const uint64_t least = drive_pages(first);
   bool idle = false, could_fit = false, writing = false;
-  for (BackendId drive = 0; drive < at_.backends.drives(); ++drive) {
+  for (const BackendId drive : at_.backends.drives()) {
     if (!at_.backends[drive].writable()) continue;
     idle |= at_.backends.can_launch(drive, JobKind::kWrite);
     writing |= at_.backends[drive].running[static_cast<size_t>(JobKind::kWrite)] > 0;
@@ -284,7 +298,7 @@ bool Writer::launch_to_drives(Time now) {
   if (!idle) return false;
   // Evicting for a whole job first lets the freed pages merge, so the writes are long.
   const uint64_t most = std::min(
-      kEvictionPages, tier.capacity_bytes() / kDrivePageBytes / at_.backends.drives() / 64);
+      kEvictionPages, tier.capacity_bytes() / kDrivePageBytes / at_.backends.drives().size() / 64);
   const uint64_t wanted = std::clamp<uint64_t>(most / least, 1, queue.backlog.blocks);
   bool exhausted = !could_fit;
   for (size_t step = 0; !exhausted && drive_with_room(first, wanted, false) == kNowhere; ++step) {
@@ -302,7 +316,7 @@ bool Writer::launch_to_drives(Time now) {
     return true;
   }
 
-  next_drive_ = drive + 1;
+  next_drive_ = std::ranges::find(at_.backends.drives(), drive) - at_.backends.drives().begin() + 1;
   tier.pages(drive).begin_run(wanted * least);
   RunningJob running{JobKind::kWrite, drive, queue.waiting[first].ticket};
   Job job;
@@ -339,7 +353,9 @@ void Writer::add_to_drive(RunningJob& running, Job& job, BlockId block) {
     dram_.for_each_entry(block, [&](EntryId entry) {
       EntryKey key = dram_.entries()[entry].key;
       if (parent != kNone) key.parent = dram_.index()[parent].hash;
-      const EntryId target = reachable ? at_.drives->tier.create(key, running.backend) : kNone;
+      const Stamp& stamp = dram_.entries()[entry].stamp;
+      const EntryId target =
+          reachable ? at_.drives->tier.create(key, stamp, running.backend) : kNone;
       if (target != kNone) at_.add_move(running, job, {entry, kNone, target, copy});
     });
     if (running.moves.size() > before) at_.drives->begin_write(copy, running.backend);

@@ -27,6 +27,9 @@ class Writer {
  public:
   explicit Writer(Locations& locations);
 
+  // Call when backends have come or gone.
+  void follow_backends();
+
   // These take blocks of DRAM.
   void stored(std::span<const BlockId> blocks, bool durable, Time now);
   void fetched(BlockId block, Time now);
@@ -78,6 +81,7 @@ class Writer {
   Queue& queue_of(BackendId backend);
   Notes& notes(BlockId block);
   const Namespace* namespace_if_whole(BlockId block) const;
+  bool is_wanted(const Queue& queue) const;
   bool drives_writable() const;
   bool needs_writing(const Queue& queue, BlockId block) const;
   void offer(Queue& queue, BlockId block, bool with_ancestors);
@@ -95,11 +99,11 @@ class Writer {
 
   Locations& at_;
   Tier& dram_;
-  std::vector<Queue> queues_;
-  std::array<Kept, 2> kept_;  // By Keeping.
+  std::vector<Queue> queues_;  // The drives', and then by store.
+  std::array<Kept, 2> kept_;   // By Keeping.
   Links kept_links_;
-  HugeVector<Notes> notes_;  // By block.
-  BackendId next_drive_ = 0;
+  HugeVector<Notes> notes_;    // By block.
+  size_t next_drive_ = 0;      // Among those that are present.
   std::vector<BlockId> path_;  // Scratch.
 };
 

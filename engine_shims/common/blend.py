@@ -86,10 +86,17 @@ class Blending:
             positions = torch.arange(len(passage.ids))[count * self._block :]
             yield from self._compute(passage.ids, positions, [kv[own] for kv in self.layers])
 
-    def store(self, cache: KVCache, loaded: Sequence[int], task: str | None) -> list[Transfer]:
-        """The transfers must have ended before `blend`, which moves their blocks."""
+    def store(
+        self, cache: KVCache, loaded: Sequence[int], task: str | None, salt: str | None = None
+    ) -> list[Transfer]:
+        """The transfers must have ended before `blend`, which moves their blocks.
+
+        `salt` is the user's own, if the keys were made with another.
+        """
         pairs = zip(self.passages, loaded, strict=True)
-        return [cache.store(each.keys[n:], each.blocks[n:], task=task) for each, n in pairs]
+        return [
+            cache.store(each.keys[n:], each.blocks[n:], task=task, salt=salt) for each, n in pairs
+        ]
 
     def blend(
         self,

@@ -1,13 +1,17 @@
 """A shim's own options, which an operator writes as JSON in the engine's arguments."""
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, field_validator
 
 from ucmd.engine_shims.common.versions import UnsupportedEngine
+from ucmd.ipc.kv_cache import LONGEST_PIN_SECONDS
+from ucmd.ipc.text import parse_seconds
 
 _LONGEST_TASK_BYTES = 64
+_SWITCH = TypeAdapter(bool)
 
 
 class CommonOptions(BaseModel):
@@ -38,6 +42,25 @@ class CommonOptions(BaseModel):
     @classmethod
     def _as_label(cls, task: object) -> object:
         return task_label(task or "") if isinstance(task, str | None) else task
+
+
+class RequestOptions(NamedTuple):
+    """What a served request asks of the cache, among its engine's extra parameters."""
+
+    store: bool = True
+    pin_seconds: float = 0
+
+    @classmethod
+    def read(cls, extra: object) -> Self:
+        """Any user can send these, so a bad value raises nothing. It stores or pins nothing."""
+        if not isinstance(extra, dict):
+            return cls()
+        store, seconds = extra.get("ucmd_store") is None, 0.0
+        with contextlib.suppress(ValidationError):
+            store = store or _SWITCH.validate_python(extra["ucmd_store"])
+        with contextlib.suppress(KeyError, ValueError):
+            seconds = min(parse_seconds(str(extra["ucmd_pin"])), LONGEST_PIN_SECONDS)
+        return cls(store, seconds if store else 0)
 
 
 def task_label(text: str) -> str:

@@ -24,7 +24,9 @@ class SchedulerPool:
         self._settings = read_settings(config_path)
         self._table, self._holds = _shared(self._settings.server)
         self._identity = Identity(self._settings, self._table)
-        self._client = Client(self._settings.options.socket)
+        self._client = Client(
+            self._settings.options.socket, identity={"engine": "MindIE", "role": "scheduler"}
+        )
         self._caches: dict[int, KVCache] = {}
         self._warned = False
 

@@ -42,7 +42,9 @@ class WorkerPool:
         self._table = SharedTable(self._settings.server)
         self._identity = Identity(self._settings, self._table)
         self._identity.describe_worker(block_layout(tensors))
-        self._client = Client(self._settings.options.socket)
+        self._client = Client(
+            self._settings.options.socket, identity={"engine": "MindIE", "role": "worker"}
+        )
 
     def put(self, keys: Sequence[str], tensors: Sequence[Any]) -> list[bool]:
         """Returns once the tensors may be reused. A fault of the daemon raises nothing."""

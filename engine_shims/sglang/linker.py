@@ -20,11 +20,13 @@ from ucmd import Client, KVCache, Namespace
 from ucmd.engine_shims.common.options import CommonOptions
 from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.lookup import Lookup, patience
+from ucmd.engine_shims.sglang.owners import Owners
 from ucmd.engine_shims.sglang.pools import Pool, pools_of
 from ucmd.engine_shims.sglang.ranks import Ranks, meet_ranks
 from ucmd.engine_shims.sglang.requests import Requests, as_keys
 from ucmd.engine_shims.sglang.settings import (
     check_linker_settings,
+    client_identity,
     keep_every_window,
     setting,
     task_of,
@@ -72,7 +74,8 @@ class UcmdLinker(UnifiedCacheLinker):
         self._task = options.task
         self._offloaded_task: dict[str, str | None] = {}  # By the last page of the latest offload.
         self._identity, unshared = _identify(params, self.pools, ranks, options.fixed_weights)
-        self._client = Client()
+        self._client = Client(identity=client_identity())
+        self._owners = Owners(params.page_size)
         self._bind(unshared)  # A bad layout fails now, and a GPU is set up now.
         device = next(iter(self.pools.values())).tensors[0].device
         self._device = torch.get_device_module(device)
@@ -180,6 +183,8 @@ class UcmdLinker(UnifiedCacheLinker):
         with self._surviving():
             if caches := self._current_caches():
                 self._requests.announce(caches[0], req)
+                for pin in self._owners.take_pins():
+                    caches[0].pin(as_keys(pin.hashes), pin.seconds, salt=pin.salt)
 
     @contextlib.contextmanager
     def ucmd_offloading(self, tree: Any, nodes: Sequence[Any]) -> Iterator[None]:
@@ -244,14 +249,17 @@ class UcmdLinker(UnifiedCacheLinker):
         prompts = self._requests.prompts
         before = prompts.parent(hashes[0]) if hashes else None
         parent = bytes.fromhex(before) if before else None
-        count = prompts.admitted(hashes) if caches else 0
+        count, salt = 0, None
+        with self._surviving():
+            count, salt = self._owners.storable(hashes[: prompts.admitted(hashes) if caches else 0])
         decoded = prompts.decoded(hashes[:count])
 
         def store(keys: list[bytes], ids: Ids) -> bool:
             """SGLang offers a node again, with a later request, unless all of it is stored."""
             head = [group[:count] for group in ids]
             stored = count > 0 and all(
-                kv.store(keys[:count], head, parent, task, decoded=decoded).wait() == count
+                kv.store(keys[:count], head, parent, task, decoded=decoded, salt=salt).wait()
+                == count
                 for kv, shard in zip(caches, self._shards, strict=True)
                 if shard.writes
             )

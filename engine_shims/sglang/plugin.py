@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 if TYPE_CHECKING:
     from ucmd.engine_shims.sglang.identity import Identity
+    from ucmd.engine_shims.sglang.owners import Owners
 
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _WRAPPER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
@@ -27,6 +28,7 @@ _LEAVE_WEIGHTS_ALONE = {
 _READING_CHECKS = ("checksum", "raw_checksum", "snapshot", "compare")
 
 identities: "WeakSet[Identity]" = WeakSet()
+owners: "WeakSet[Owners]" = WeakSet()
 _targets: list[str] = []
 _updates: list[bool] = []
 
@@ -138,3 +140,5 @@ def _make_request(original: Callable[..., Any], req: Any, *arguments: Any, **key
         for identity in identities:
             if req.extra_key.endswith(identity.adapter_ids):
                 req.extra_key += " with no adapter"
+    for each in owners:
+        each.follow(req)

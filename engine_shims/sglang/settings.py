@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context
 
@@ -40,6 +41,12 @@ def setting(name: str) -> Any:
     """A server argument as SGLang has resolved it. None if this release does not have it."""
     context = get_context()
     return context.config_leaf(name) if hasattr(context.server_args, name) else None
+
+
+def client_identity() -> dict[str, object]:
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    model = setting("served_model_name") or setting("model_path")
+    return {"engine": "SGLang", "role": "scheduler", "rank": rank, "model": model}
 
 
 def flag(name: str) -> str:

@@ -17,7 +17,8 @@ from ucmd import Client, KVCache, Namespace, block_layout
 from ucmd.engine_shims.common.options import CommonOptions
 from ucmd.engine_shims.sglang.host_pools import packing_of, page_views
 from ucmd.engine_shims.sglang.identity import Identity
-from ucmd.engine_shims.sglang.settings import check_storage_settings, setting
+from ucmd.engine_shims.sglang.owners import Owners
+from ucmd.engine_shims.sglang.settings import check_storage_settings, client_identity, setting
 from ucmd.ipc.faults import log
 
 _SGLANGS_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1"}
@@ -76,12 +77,16 @@ class _Pool:
         return loaded
 
     def store(
-        self, engine: Namespace, head: list[bytes], keys: list[bytes], slots: Any, task: str
-    ) -> list[bool]:
-        transfer = self.open(engine).store(
-            keys, self._block_ids(slots), head[-1] if head else None, task
-        )
-        return _leading(transfer.wait(), len(keys))
+        self,
+        engine: Namespace,
+        head: list[bytes],
+        keys: list[bytes],
+        slots: Any,
+        task: str,
+        salt: str | None,
+    ) -> int:
+        ids, parent = self._block_ids(slots)[: len(keys)], head[-1] if head else None
+        return self.open(engine).store(keys, ids, parent, task, salt=salt).wait()
 
     def _block_ids(self, slots: torch.Tensor) -> list[int]:
         size = self._host.page_size
@@ -100,7 +105,7 @@ class UcmdStorage(HiCacheStorage):
         check_storage_settings()
         extra["interface_v1"] = 1  # HiCache reads it next. Without it, each page is copied again.
         self._config = config
-        self._client = Client()
+        self._client = Client(identity=client_identity())
         self._pools: dict[str, _Pool] = {}
         self._has_failed = False
 
@@ -115,6 +120,7 @@ class UcmdStorage(HiCacheStorage):
         packing = {"KV": str(setting("kv_cache_dtype"))}
         self._unshared = self._identity.set_layout(host.page_size, placeholder, [None], packing)
         self._identity.wait_briefly()
+        self._owners = Owners(host.page_size)
         self.register_mem_host_pool_v2(host, "kv")
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
@@ -140,6 +146,7 @@ class UcmdStorage(HiCacheStorage):
     ) -> Any:
         with self._surviving():
             if engine := self._identity.namespace():
+                self._pin(engine)
                 lengths = self._usable(engine, _head(extra_info), keys, pool_transfers or ())
                 longest = max(lengths, default=0)
                 names = ["kv", *(transfer.name for transfer in pool_transfers or ())]
@@ -183,6 +190,11 @@ class UcmdStorage(HiCacheStorage):
 
     set = batch_get = batch_set = get
 
+    def _pin(self, engine: Namespace) -> None:
+        for pin in self._owners.take_pins():
+            for pool in self._pools.values():
+                pool.open(engine).pin(_keys(pin.hashes), pin.seconds, salt=pin.salt)
+
     def _usable(
         self, engine: Namespace, head: list[bytes], hashes: Sequence[str], transfers: Sequence[Any]
     ) -> list[int]:
@@ -213,7 +225,10 @@ class UcmdStorage(HiCacheStorage):
                 pool = self._pools[name]
                 if head is None:
                     return pool.load(engine, keys, slots)
-                return pool.store(engine, head, keys, slots, self._options.task)
+                self._pin(engine)
+                count, salt = self._owners.storable(hashes or ())
+                stored = pool.store(engine, head, keys[:count], slots, self._options.task, salt)
+                return _leading(stored, len(keys))
         return [False] * len(keys)
 
     @contextlib.contextmanager

@@ -53,7 +53,9 @@ class CachedModel:
             raise ValueError(f"block_tokens must be at least 1, not {block_tokens}")
         self.model: Any = model
         self._first_generate: Any = self.model.generate
-        self._client = client or Client()
+        self._client = client or Client(
+            identity={"engine": "transformers", "model": getattr(model, "name_or_path", "")}
+        )
         self._owns_client = client is None
         self._block_tokens = int(block_tokens)
         self._identifier = Identifier(model, self._client, self._block_tokens)

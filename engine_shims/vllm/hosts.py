@@ -75,7 +75,7 @@ class LookupService:
         for question in step.questions:
             name = question.request_id
             if name not in self._followed:
-                self._followed[name] = _Followed(self._kv.request(question.keys, question.task))
+                self._followed[name] = _Followed(question.asker.announce(self._kv, question.keys))
             self._followed[name].request.keys = question.keys
             self._waiting[name] = question
         for name, reply_tokens in step.ended.items():

@@ -11,7 +11,7 @@ from ucmd import KVCache, Match
 from ucmd.engine_shims.vllm.arrival import Arrival
 from ucmd.engine_shims.vllm.hosts import HostPart, present_in
 from ucmd.engine_shims.vllm.keys import Keys
-from ucmd.engine_shims.vllm.messages import Answer, Question, Step
+from ucmd.engine_shims.vllm.messages import Answer, Asker, Question, Step
 from ucmd.engine_shims.vllm.settings import log
 
 _ANSWER_SECONDS = 1.0  # vLLM asks again at every step while a request waits for room.
@@ -43,10 +43,10 @@ class Found(NamedTuple):
 
 class Lookup:
     def __init__(
-        self, hosts: Hosts, kv: KVCache, request_id: str, keys: Keys, task: str, arrival: Arrival
+        self, hosts: Hosts, kv: KVCache, request_id: str, keys: Keys, asker: Asker, arrival: Arrival
     ) -> None:
-        self.request = kv.request(keys.between(0, len(keys)), task)  # As the daemon knows it.
-        self._hosts, self._kv, self._keys, self._task = hosts, kv, keys, task
+        self.request = asker.announce(kv, keys.between(0, len(keys)))  # As the daemon knows it.
+        self._hosts, self._kv, self._keys, self.asker = hosts, kv, keys, asker
         self._request_id = request_id
         self._arrival = arrival
         self._wanted: Wanted | None = None
@@ -116,7 +116,7 @@ class Lookup:
         if question is None or question.start != start or question.limit < limit:
             number, keys = next(self._hosts.numbers), list(self.request.keys)
             question = Question(
-                self._request_id, number, keys, self._task, start, limit, wanted.floors
+                self._request_id, number, keys, self.asker, start, limit, wanted.floors
             )
             self._question, self._answers = question, []
             step = self._hosts.next_step()

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from ucmd import BlockLayout, Namespace
+from ucmd import BlockLayout, KVCache, Namespace, Request
 
 BlockIds = list[list[int | None]]  # For each group. None where it has no block to copy.
 
@@ -52,6 +52,22 @@ class Load(NamedTuple):
     keys: list[bytes]
     block_ids: BlockIds
     floors: dict[int, int]
+    handoff: bool
+
+
+class Asker(NamedTuple):
+    """What the daemons are told of a request, beside its keys."""
+
+    task: str
+    salt: str | None
+    handoff: bool
+    pin_seconds: float
+    pin_blocks: int
+
+    def announce(self, kv: KVCache, keys: list[bytes]) -> Request:
+        if self.pin_seconds:
+            kv.pin(keys[: self.pin_blocks], self.pin_seconds, salt=self.salt)
+        return kv.request(keys, self.task, handoff=self.handoff)
 
 
 class Question(NamedTuple):
@@ -60,7 +76,7 @@ class Question(NamedTuple):
     request_id: str
     number: int
     keys: list[bytes]
-    task: str
+    asker: Asker
     start: int
     limit: int
     floors: dict[int, int]
@@ -91,6 +107,8 @@ class Blend(NamedTuple):
     start: int
     block_ids: list[int]
     task: str
+    salt: str | None
+    stores: bool
 
 
 class Save(NamedTuple):
@@ -101,6 +119,7 @@ class Save(NamedTuple):
     task: str
     decoded: int
     adapter: str | None
+    salt: str | None
     essential: bool  # A decoder needs it, so the eviction policy must not decline it.
 
     def part(self, start: int, end: int) -> Self:

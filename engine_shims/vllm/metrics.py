@@ -12,7 +12,7 @@ from vllm.v1.metrics.utils import create_metric_per_engine
 _COUNTERS = {
     "loaded_bytes": "Bytes that the ranks loaded from ucmd.",
     "failed_loads": "Loads that fell short on a rank. What they lacked was recomputed.",
-    "saved_blocks": "Blocks that a rank saved to ucmd, or found there already.",
+    "saved_blocks": "Blocks that the ranks added to ucmd, in each group of layers.",
     "unsaved_blocks": "Blocks that a rank could not save, as ucmd was absent, full or too slow.",
     "blended_tokens": "Tokens of passages that a rank blended.",
     "reused_passage_tokens": "Those of them that it loaded from ucmd.",

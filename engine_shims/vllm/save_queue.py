@@ -46,6 +46,7 @@ class SaveQueue:
                 save.task,
                 decoded=save.decoded,
                 essential=save.essential,
+                salt=save.salt,
             )
             self._started.append(each)
         self._unstarted.clear()
@@ -81,8 +82,8 @@ class SaveQueue:
     def reap(self) -> None:
         started = self._started
         while started and (transfer := started[0].transfer) and transfer.done():
-            saved = transfer.wait()
-            self._count(saved, len(started.popleft().save.keys) - saved)
+            unsaved = len(started.popleft().save.keys) - transfer.wait()
+            self._count(transfer.added, unsaved)
 
     def oldest_step(self, default: int) -> int:
         return min((each.step for each in (*self._started, *self._unstarted)), default=default)
@@ -93,8 +94,9 @@ class SaveQueue:
             each.transfer.cancel()
         for each in started:
             assert each.transfer is not None
-            saved, each.transfer = each.transfer.wait(), None
-            self._count(saved, 0)
+            saved = each.transfer.wait()
+            self._count(each.transfer.added, 0)
+            each.transfer = None
             each.save = each.save.part(saved, len(each.save.keys))
         if started:
             self._started = deque(each for each in self._started if each.transfer)

@@ -231,6 +231,7 @@ class Saver:
             self._task,
             max(0, end - max(start, self._prompt_blocks)),
             request.lora_request and request.lora_request.lora_path,
+            request.cache_salt or None,
             self._essential,
         )
 

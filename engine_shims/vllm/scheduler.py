@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ucmd import Client, KVCache
+from ucmd import KVCache
+from ucmd.engine_shims.common.options import RequestOptions
 from ucmd.engine_shims.vllm import releases
 from ucmd.engine_shims.vllm.adapters import Adapters
 from ucmd.engine_shims.vllm.arrival import Arrival
@@ -19,6 +20,7 @@ from ucmd.engine_shims.vllm.identity import Identity
 from ucmd.engine_shims.vllm.keys import KeyMaker, Keys
 from ucmd.engine_shims.vllm.lookup import Hosts, Lookup, Wanted
 from ucmd.engine_shims.vllm.messages import (
+    Asker,
     Binding,
     Blend,
     Handshake,
@@ -32,7 +34,7 @@ from ucmd.engine_shims.vllm.naming import Naming
 from ucmd.engine_shims.vllm.resets import watch_resets
 from ucmd.engine_shims.vllm.save_plan import SavePlan
 from ucmd.engine_shims.vllm.saver import Pool, Saver
-from ucmd.engine_shims.vllm.settings import log, read_options, task_of
+from ucmd.engine_shims.vllm.settings import connect, log, options_of, read_options, task_of
 
 _MOST_SHORT_LOADS = 2  # A tier that fails a hit's tail leaves its head worth one more load.
 
@@ -41,6 +43,8 @@ _MOST_SHORT_LOADS = 2  # A tier that fails a hit's tail leaves its head worth on
 class _Tracked:
     request: Any
     task: str
+    options: RequestOptions
+    salt: str | None  # As it came. Blending gives the request another.
     keys: Keys | None = None  # None while the request is not cached.
     passages: Passages | None = None  # If it is blended. It then has no keys.
     lookup: Lookup | None = None
@@ -67,7 +71,7 @@ class SchedulerSide:
         self._naming = Naming(identity, self._options.fixed_weights)
         self._caches = False
         self._has_siblings = False
-        self._client = Client()
+        self._client = connect(config, "scheduler")
         self._kv: KVCache | None = None
         self._requests: dict[str, _Tracked] = {}
         self._loading: dict[str, int] = {}  # How many workers have each load's blocks so far.
@@ -104,8 +108,10 @@ class SchedulerSide:
         if not self._requests:
             self._naming.mark_idle()
             self.guard.set_idle(False)
-        task, passages = task_of(request, self._options.task), self._blends.admit(request)
-        self._requests[request.request_id] = _Tracked(request, task, passages=passages)
+        task, salt = task_of(request, self._options.task), request.cache_salt or None
+        self._requests[request.request_id] = _Tracked(
+            request, task, options_of(request), salt, passages=self._blends.admit(request)
+        )
         if not self._has_siblings:  # Two connectors cannot both answer a prefill's client.
             self._handoffs.add(request)
 
@@ -168,13 +174,16 @@ class SchedulerSide:
         start, end = tracked.start, tracked.start + math.ceil(tokens / self._block_tokens)
         if tracked.passages:
             own = [block.block_id for block in tables[0][start:end]]
-            self._step.blends.append(Blend(request_id, tracked.passages, start, own, tracked.task))
+            saving = tracked.task, tracked.salt, tracked.options.store
+            self._step.blends.append(Blend(request_id, tracked.passages, start, own, *saving))
             return
         assert tracked.keys is not None
+        assert tracked.lookup is not None
         ids = block_ids([group.blocks(tables, start, end) for group in self._groups])
         needed = self._pool.floors(request, end)
         floors = {group: max(floor - start, 0) for group, floor in needed.items()}
-        self._step.loads.append(Load(request_id, tracked.keys.between(start, end), ids, floors))
+        keys, handoff = tracked.keys.between(start, end), tracked.lookup.asker.handoff
+        self._step.loads.append(Load(request_id, keys, ids, floors, handoff))
         tracked.load_end = end
         if saver := self._plan.get(request_id):
             saver.loads(start, end)
@@ -274,7 +283,8 @@ class SchedulerSide:
         if self._kv is None and (namespace := self._naming.namespace()):
             self._kv = self._client.open(self._hosts.own.namespace(namespace))
             self._step.binding = Binding(namespace, self._naming.changes, host_of(self._config))
-            log.info("ucmd caches %s in blocks of %d tokens", namespace.model, self._block_tokens)
+            verb = "caches" if self._client.connected else "has no daemon yet, but will cache"
+            log.info("ucmd %s %s in blocks of %d tokens", verb, namespace.model, self._block_tokens)
         return self._kv
 
     def _match(self, tracked: _Tracked, kv: KVCache, computed_tokens: int) -> int | None:
@@ -288,9 +298,12 @@ class SchedulerSide:
         if tracked.lookup is None:
             promised = min(self._handoffs.promised_blocks(request, kv, keys), limit)
             arrival = Arrival(promised, self._options.wait_seconds if self._client.connected else 0)
-            tracked.lookup = Lookup(
-                self._hosts, kv, request.request_id, keys, tracked.task, arrival
+            # With windows or states, a pin is of use only at a length that a hit can have.
+            pinned = pool.reusable_blocks(request.num_prompt_tokens) if pool.widest else len(keys)
+            asker = Asker(
+                tracked.task, tracked.salt, promised > 0, tracked.options.pin_seconds, pinned
             )
+            tracked.lookup = Lookup(self._hosts, kv, request.request_id, keys, asker, arrival)
         floors = pool.floors(request, None)
         found = tracked.lookup.find(Wanted(start, limit, floors))
         if found and tracked.short_loads and start < tracked.load_end <= found.end:
@@ -298,7 +311,7 @@ class SchedulerSide:
             found = tracked.lookup.find(Wanted(start, start, floors))
         if found is None:
             return None
-        if self._saves:
+        if self._saves and tracked.options.store:
             known, essential = tracked.lookup.request, self._handoffs.is_prefill(request)
             saver = Saver(pool, request, keys, known, found.present, tracked.task, essential)
             saver.starts_from(computed_tokens)

@@ -1,11 +1,13 @@
 """The connector's options, and the engine's settings that it corrects or refuses at start-up."""
 
+import logging
 from typing import Any, NoReturn
 
 from pydantic import Field
 from vllm.logger import init_logger
 
-from ucmd.engine_shims.common.options import CommonOptions, task_label
+from ucmd import Client
+from ucmd.engine_shims.common.options import CommonOptions, RequestOptions, task_label
 from ucmd.engine_shims.common.versions import UnsupportedEngine
 
 log = init_logger("vllm.ucmd")  # Under vLLM's name, so that it follows vLLM's logging settings.
@@ -28,6 +30,19 @@ def read_options(config: Any) -> Options:
 def task_of(request: Any, default: str) -> str:
     extra = request.sampling_params and request.sampling_params.extra_args
     return task_label(str(extra.get("ucmd_task", default))) if extra else default
+
+
+def options_of(request: Any) -> RequestOptions:
+    return RequestOptions.read(request.sampling_params and request.sampling_params.extra_args)
+
+
+def connect(config: Any, role: str, rank: int | None = None) -> Client:
+    """A client that names itself, and whose messages follow vLLM's logging settings."""
+    ours = logging.getLogger("ucmd")
+    ours.parent = log
+    ours.setLevel(ours.level)  # It has cached what its last parent's level allowed.
+    identity = {"engine": "vLLM", "role": role, "model": config.model_config.served_model_name}
+    return Client(identity=identity if rank is None else {**identity, "rank": rank})
 
 
 def refuse(what: str, remedy: str = "start vLLM without --kv-transfer-config") -> NoReturn:

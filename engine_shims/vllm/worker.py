@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from ucmd import Client, KVCache, Namespace, Transfer, block_layout
+from ucmd import KVCache, Namespace, Transfer, block_layout
 from ucmd.engine_shims.common.fingerprint import FingerprintError, require_unchanged
 from ucmd.engine_shims.vllm.groups import Kind, declare_groups
 from ucmd.engine_shims.vllm.hosts import HostPart, LookupService, host_of
@@ -17,7 +17,7 @@ from ucmd.engine_shims.vllm.messages import Binding, Blend, Load, Report, Save, 
 from ucmd.engine_shims.vllm.ranks import Ranks, shard_name
 from ucmd.engine_shims.vllm.releases import cache_groups
 from ucmd.engine_shims.vllm.save_queue import SaveQueue
-from ucmd.engine_shims.vllm.settings import read_options, refuse
+from ucmd.engine_shims.vllm.settings import connect, read_options, refuse
 from ucmd.engine_shims.vllm.watch import WeightWatch
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class WorkerSide:
         sources = cache_groups(config, cache)
         self._specs = {name: spec for source in sources for name, spec in source.specs.items()}
         _, self._groups = declare_groups(sources)
-        self._client = Client()
+        self._client = connect(config, "worker", config.parallel_config.rank)
         self._shards: list[Shard] = []
         self._namespace: Namespace | None = None
         self._kv: KVCache | None = None
@@ -132,7 +132,7 @@ class WorkerSide:
             transfer = None
             if not self._watch.has_changed():
                 ids, floors = self._part.select(load.block_ids), self._part.floors(load.floors)
-                transfer = self._kv.load(load.keys, ids, floors=floors)
+                transfer = self._kv.load(load.keys, ids, floors=floors, handoff=load.handoff)
             self._loading[load.request_id] = _Loading(load, transfer, self._namespace)
         if self._lookups:
             self._lookups.follow(step)

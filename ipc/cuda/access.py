@@ -2,9 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from ucmd.ipc import control
-from ucmd.ipc.arena_mapping import ArenaMapping
 from ucmd.ipc.attachment import Attachment
 from ucmd.ipc.cuda import pools
 from ucmd.ipc.cuda.driver import Device
@@ -34,10 +34,20 @@ class GpuAccess:
         if worker := self._worker:
             worker.refresh().wait(_ANSWER_SECONDS)
 
-    def register(self, arena: ArenaMapping) -> Registration | None:
-        """Starts registering an arena that is new. Only the worker's thread calls this."""
-        if self._may_register and not (self.registration and self.registration.arena is arena):
-            self.registration = Registration(arena, self._devices)
+    def register(
+        self, attachment: Attachment, end_copies: Callable[[], None]
+    ) -> Registration | None:
+        """Starts registering an arena that is new or resized. Only the worker's thread calls this.
+
+        The driver keeps the pages that it has, even once the arena has given them up.
+        """
+        arena, (size, epoch) = attachment.arena, attachment.session.arena()
+        old = self.registration if self.registration and self.registration.arena is arena else None
+        if self._may_register and (old is None or old.epoch != epoch):
+            if old:
+                end_copies()
+                arena.cleanups.close()
+            self.registration = Registration(arena, size, epoch, self._devices)
             arena.cleanups.callback(self.registration.close)
         return self.registration
 
@@ -87,7 +97,7 @@ class _Worker:
                     return
                 requests, self._requests = self._requests, []
             if self._access.tests:
-                registration = self._access.register(self.attachment.arena)
+                registration = self._access.register(self.attachment, self._set_routes)
                 try:
                     self._refresh_pools()
                     if registration:
@@ -117,9 +127,13 @@ class _Worker:
                     )
         finally:
             control.close_all(descriptors)
-        self.attachment.session.set_pools([pool.route for pool in self._pools.values() if pool])
+        self._set_routes()
         for gone in filter(None, earlier.values()):
             gone.unmap()
+
+    def _set_routes(self) -> None:
+        """Returns once the copies that began before it have ended."""
+        self.attachment.session.set_pools([pool.route for pool in self._pools.values() if pool])
 
     def _map(
         self, test: SelfTest, pool: control.Message, descriptor: int

@@ -27,9 +27,11 @@ class Registration:
     driver between them.
     """
 
-    def __init__(self, arena: ArenaMapping, devices: list[Device]) -> None:
+    def __init__(self, arena: ArenaMapping, size: int, epoch: int, devices: list[Device]) -> None:
         """`devices` may grow. Each of them needs page tables for what is registered."""
         self.arena = arena
+        self.epoch = epoch
+        self._wanted = min(size, arena.size)
         self.over = threading.Event()
         self.driver_seconds = 0.0
         self._devices = devices
@@ -46,7 +48,7 @@ class Registration:
         """Lets a session's transfers use what is registered, now and later."""
         with self._lock:
             self._session = session
-            session.set_registered(self._size)
+            session.set_registered(self._size, self.epoch)
 
     def hurry(self, seconds: float) -> None:
         """Goes on with no pauses for up to `seconds`, and waits meanwhile."""
@@ -54,7 +56,7 @@ class Registration:
         self.over.wait(seconds)
 
     def close(self) -> None:
-        """Runs after the arena's last copy."""
+        """Runs after the last copy that could use it."""
         self._closing.set()
         self._thread.join()
         self._session = None
@@ -63,14 +65,15 @@ class Registration:
                 cu.cuMemHostUnregister(self.arena.address + offset)
         for device, size in self._page_tables.items():
             device.taken_bytes -= size
+        self._size, self._page_tables = 0, {}
 
     def _run(self) -> None:
         pause = 0.0
         try:
-            while self._size < self.arena.size:
+            while self._size < self._wanted:
                 if self._closing.wait(pause):
                     return
-                size = min(_native.REGISTRATION_BYTES, self.arena.size - self._size)
+                size = min(_native.REGISTRATION_BYTES, self._wanted - self._size)
                 self.arena.populate(self._size, size)  # Or the driver would, under its locks.
                 processes, start = self._count_processes(), time.monotonic()
                 self._register(size)
@@ -100,7 +103,7 @@ class Registration:
         with self._lock:
             self._size += size
             if self._session:
-                self._session.set_registered(self._size)
+                self._session.set_registered(self._size, self.epoch)
         for device, before in free_bytes.items():
             # Any larger change is the engine's own doing.
             taken = min(max(before - device.free_bytes(), 0), _MOST_PAGE_TABLE_BYTES)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+from support.config_file import ConfigFile
 from support.daemon import eventually
 from support.engine import prompt
 from support.gpu import await_registration
@@ -127,8 +128,23 @@ def test_an_arena_that_is_gone_is_unregistered_and_its_successor_registered(
     engine = start_gpu_engine(daemon.socket)
     with_arena = engine(_allocations)
     daemon.end(signal.SIGKILL)
-    daemon = start_daemon(dram="32M", socket=daemon.socket)
+    daemon = start_daemon("--page-size=32K", dram="32M", socket=daemon.socket)
     _await_arena(engine, times=2)
     assert engine("store", prompt(1, 64)) == engine("load", prompt(1, 64)) == 64
     daemon.end(signal.SIGTERM)
     eventually(lambda: engine(_allocations) == with_arena - 8)
+
+
+def test_a_resized_arena_is_registered_again(start_daemon, start_gpu_engine, directory):
+    """The driver would otherwise go on using pages that the arena has given up."""
+    file = ConfigFile(directory / "ucmd.toml", dram="64M")
+    daemon = start_daemon("--config", file.path, dram=None)
+    engine = start_gpu_engine(daemon.socket)
+    at_first = engine(_allocations)
+    assert engine("store", prompt(0, 64)) == 64
+    for times, mib in enumerate((16, 100), start=2):
+        file.reload(daemon, dram=f"{mib}M")
+        assert engine("store", prompt(mib, 64)) == engine("load", prompt(mib, 64)) == 64
+        _await_arena(engine, times)
+        assert engine(_allocations) == at_first - 8 + -(-mib // 8)
+        assert engine(_bounced_bytes, prompt(0, 64)) < 64 << 10

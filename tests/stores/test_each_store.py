@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from support import stores
 from support.daemon import eventually, run
 from support.engine import prompt
 from support.stores import PASSWORD, await_serving, fetch_and_load, state_of
+from ucmd import Client, block_hashes
 
 WITH_SERVERS = stores.KINDS[1:]
 by_name = pytest.mark.parametrize(  # test_s3.py has these tests for objects.
@@ -178,3 +180,26 @@ def test_a_full_store_is_still_read_and_is_written_again_once_it_has_room(store,
     store.cli("config", "set", "maxmemory", "0")
     eventually(lambda: fetch_and_load(reader, prompt(3, 16)) == 16, 60)
     await_serving(first)
+
+
+def test_a_salt_and_old_records_are_erased_and_no_other(store, start_host, start_daemon):
+    """One that cannot list its records loses those that the purging host has."""
+    daemon, engine = start_host()
+    secret, other = (block_hashes(range(20), 1, salt) for salt in ("alice", "bob"))
+    for keys in (secret, other):
+        engine.store(keys)
+    daemon.flush()
+    can_list = not isinstance(store, stores.Mooncake | stores.Yuanrong)
+    purger = start_host()[0] if can_list else daemon
+    done = purger.ctl("purge", "--salt", "alice")
+    assert (done.returncode, "cannot list" not in done.stdout) == (0, can_list), done.stderr
+    _, reader = start_host()
+    assert [fetch_and_load(reader, keys) for keys in (secret, other)] == [0, 20]
+
+    time.sleep(1)
+    strict = await_serving(start_daemon("--store", store.url, "--max-age", 1))
+    with Client(strict.socket, timeout=10) as client:
+        kv = client.register("model@1", engine.pool.tensors)
+        kv.fetch(other)
+        assert kv.load(other, range(20)).wait() == 0
+    eventually(lambda: start_host()[1].kv.prefetch(other) == 0, 30)

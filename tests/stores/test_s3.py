@@ -65,7 +65,8 @@ class Host:
 
     def read(self, entries):
         memory = [memoryview(bytearray(SIZE)) for _ in entries]
-        sizes = self.records.read(entries, [[each[:300], each[300:]] for each in memory])
+        results = self.records.read(entries, [[each[:300], each[300:]] for each in memory])
+        sizes = [each.size for each in results]
         for entry, size, found in zip(entries, sizes, memory, strict=True):
             assert size <= 0 or found == bytes_of(entry)
         return sizes
@@ -211,7 +212,7 @@ def test_compressed_records_are_read_by_any_host(server, new_host):
     sizes = host.records.write(entries, [[zeros], [memoryview(bytes_of(entries[1]))], [zeros]])
     assert sizes[0] < SIZE / 4
     memory = [memoryview(bytearray(b"x" * SIZE)) for _ in entries]
-    assert new_host().records.read(entries, [[each] for each in memory]) == sizes
+    assert [f.size for f in new_host().records.read(entries, [[each] for each in memory])] == sizes
     assert memory == [zeros, bytes_of(entries[1]), zeros]
 
 

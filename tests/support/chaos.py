@@ -15,9 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from support.config_file import ConfigFile
 from support.daemon import Daemon, eventually
 from support.engine import Engine, HybridEngine, prompt
 from ucmd.ipc import control
+from ucmd.ipc.keys import salt_digest
 
 _HANG_SECONDS = 60
 _LIFE_SECONDS = 3600
@@ -40,10 +42,13 @@ def _load_and_store(socket, block_bytes, seed, requests, checked_bytes):
         keys = prompt(int(choose.triangular(0, 40, 0)), choose.randint(1, 48))
         if choose.random() < 0.3:
             engine.kv.fetch(keys)
+        if choose.random() < 0.05:
+            engine.kv.pin(keys, 0.5)
+            engine.kv.prefetch(keys, wait=False)
         if choose.random() < 0.7:
             engine.kv.lookup(keys)
         checked_bytes.value += engine.load(keys) * (block_bytes or engine.block_bytes)
-        engine.store(keys, durable=choose.random() < 0.2)
+        engine.store(keys, durable=choose.random() < 0.2, salt=choose.choice("abc"))
         requests.value += 1
 
 
@@ -79,11 +84,13 @@ class Chaos:
         self._slabs = [directory / name / "ucmd.slab" for name in "ab"]
         for slab in self._slabs:
             slab.parent.mkdir()
-        drives = [f"--ssd={slab.parent}:{_SLAB_BYTES}" for slab in self._slabs]
+        self._drives = [f"{slab.parent}:{_SLAB_BYTES}" for slab in self._slabs]
         (directory / "store").mkdir()
         self._records = directory / "store/ucmd-1"
-        store = f"--store=file://{directory}/store?size=160M", "--store-wait=0.3"
-        self._daemon = Daemon(directory / "ucmd.sock", ["--dram", "24M", *drives, *store])
+        self._stores = [f"file://{directory}/store?size=160M"]
+        self._usual = {"dram": "24M", "ssd": self._drives, "store": self._stores, "quota": None}
+        self._file = ConfigFile(directory / "ucmd.toml", store_wait=0.3, **self._usual)
+        self._daemon = Daemon(directory / "ucmd.sock", ["--config", self._file.path])
         self._stopped_worker = None
         self._clients = [_Client(self._daemon.socket, size, self._choose) for size in _BLOCK_BYTES]
         self.totals = collections.Counter()
@@ -123,6 +130,7 @@ class Chaos:
         """With no client and no block left, every page must be free."""
         daemon = self._daemon
         self._continue_the_worker()
+        self._file.reload(daemon, **self._usual)
 
         def all_serve():
             stats = daemon.stats()
@@ -134,13 +142,15 @@ class Chaos:
         eventually(lambda: all_serve() and len(daemon.segments()) == 5, _HANG_SECONDS)
         control.ask(daemon.socket, "purge", _HANG_SECONDS)
         eventually(lambda: daemon.dram()["used_bytes"] == daemon.ssd()["used_bytes"] == 0, 20)
+        eventually(lambda: daemon.dram()["allocated_bytes"] == 24 << 20)
 
     def _restart(self, number):
         stats = self._daemon.stats()
-        ssd, (store,) = stats["ssd"], stats["stores"]
-        self.totals["entries read from the store"] += store["read_entries"]
-        self.totals["blocks read from SSD"] += ssd["loaded_blocks"]
-        self.totals["damaged entries caught"] += ssd["damaged_entries"] + store["damaged_entries"]
+        for store in stats["stores"]:
+            self.totals["entries read from the store"] += store["read_entries"]
+        self.totals["blocks read from SSD"] += stats["ssd"].get("loaded_blocks", 0)
+        for backend in stats["ssd"]["drives"] + stats["stores"]:
+            self.totals["damaged entries caught"] += backend["damaged_entries"]
         assert self._daemon.end(number) in (0, -signal.SIGKILL), self._daemon.log()
         self._daemon.start()
         assert "discarding" not in self._daemon.log(), self._daemon.log()
@@ -161,6 +171,33 @@ class Chaos:
 
     def fault_restart_the_daemon(self):
         self._restart(self._choose.choice([signal.SIGUSR1, signal.SIGTERM]))
+
+    def _other_settings(self):
+        choose = self._choose
+        return {
+            "dram": choose.choice(["8M", "16M", "24M", "64M", "160M"]),
+            "ssd": choose.sample(self._drives, choose.choice([0, 1, 2, 2, 2])),
+            "store": choose.choice([None, self._stores, self._stores]),
+            "quota": choose.choice([None, ["hybrid:20%"], ["model:50%"]]),
+        }
+
+    def fault_reload(self):
+        self._file.reload(self._daemon, **self._other_settings())
+
+    def fault_kill_the_daemon_in_a_reload(self):
+        self._file.change(**self._other_settings())
+        with control.connect([self._daemon.socket], _HANG_SECONDS) as connection:
+            with contextlib.suppress(OSError):
+                connection.settimeout(self._choose.choice([0.002, 0.005, 0.02, 0.05]))
+                control.call(connection, "reload")
+            assert self._daemon.end(signal.SIGKILL) == -signal.SIGKILL, self._daemon.log()
+        self._daemon.start()
+        assert "discarding" not in self._daemon.log(), self._daemon.log()
+
+    def fault_purge_a_salt(self):
+        """The purge may give up on a client or a worker that is stopped, and may outlast this."""
+        with contextlib.suppress(OSError):
+            control.ask(self._daemon.socket, "purge", 0.3, namespaces=[], salts=[salt_digest("a")])
 
     def fault_stop_the_daemon(self):
         with self._daemon.stopped():

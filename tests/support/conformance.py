@@ -94,6 +94,8 @@ def check_a_purge_takes_one_prefix_if_it_can_list(store, other):
         for at in range(0, len(doomed), 200):
             store.put([(name, cut(b"bytes")) for name in doomed[at : at + 200]])
         store.put([(name, cut(b"bytes")) for name in spared])
+        if store.can_list():
+            assert other.get_heads([doomed[0], f"{prefix}missing"], 3) == [b"byt", None]
         assert sum(other.delete_prefix(prefix)) >= len(doomed)
         assert not any(store.contains(doomed[:600]) + store.contains(doomed[600:]))
         assert all(store.contains(spared))

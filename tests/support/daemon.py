@@ -33,6 +33,21 @@ def run(command, **options):
     )
 
 
+def on_a_terminal(command, typed):
+    """Returns its exit status, and what it has shown."""
+    ours, theirs = os.openpty()
+    os.write(ours, typed.encode())
+    with subprocess.Popen(
+        list(map(str, command)), stdin=theirs, stdout=theirs, stderr=theirs
+    ) as it:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while more := terminal.read(4096):
+                shown += more
+    return it.returncode, shown.decode()
+
+
 def stop_process(pid):
     """Sends SIGSTOP, and waits until every thread has stopped."""
     os.kill(pid, signal.SIGSTOP)
@@ -48,9 +63,11 @@ class Daemon:
         self._log = self.socket.with_suffix(".log")
         self.process = None
 
-    def start(self):
+    def start(self, *more_flags):
         with self._log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stderr=log, env=self._env)
+            self.process = subprocess.Popen(
+                [*self._command, *more_flags], stderr=log, env=self._env
+            )
         eventually(self._serving, 120)
         return self
 

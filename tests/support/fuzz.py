@@ -123,6 +123,7 @@ def _stored(directory):
     for seed in range(20):
         small.store(prompt(seed, 64))
         large.store(prompt(seed, 2))
+    small.kv.pin(prompt(19, 8), 3600)
     daemon.flush()
     daemon.end(signal.SIGUSR1)
     table = next(path for path in daemon.segments() if path.name.endswith("table")).read_bytes()
@@ -137,9 +138,13 @@ def _tier(file, **options):
     return _native.TierOptions(file.fileno(), _PAGES, _PAGE_BYTES, "adaptive", **options)
 
 
+def _settings(below):
+    return _native.CacheSettings(1, False, below, 0.25, 0)
+
+
 def _empties(rings):
-    rings.begin_purge(b"".join(space["digest"] for space in rings.namespaces()[0]))
-    rings.evict_purged(True)
+    rings.begin_purge(b"".join(space["digest"] for space in rings.namespaces()[0]), [])
+    rings.evict_purged(True, 0)
     return rings.stats()["tiers"][0]["used_bytes"] == 0
 
 
@@ -148,7 +153,9 @@ def fuzz_table(chance, directory):
     while (yield outcome):
         with open(_native.create_memfd("table"), "wb", buffering=0) as file:
             file.write(mutated(chance, table, chance.choice([64, 4096, 4096])))
-            rings = _native.RingServer(_tier(file), 1, 1, _native.TieringOptions(None, 0, 0, 0))
+            rings = _native.RingServer(
+                _tier(file), 1, _settings(_native.TieringOptions(None, 0, 0, 0))
+            )
             try:
                 rings.adopt(chance.randrange(1 << 16))
             except RuntimeError:
@@ -174,7 +181,7 @@ def fuzz_index(chance, directory):
             open(_native.create_memfd("b"), "wb") as lower,
         ):
             below = _native.TieringOptions(_tier(lower, volumes=[_PAGES]), _PAGES, 0, 0)
-            rings = _native.RingServer(_tier(dram), 1, 1, below)
+            rings = _native.RingServer(_tier(dram), 1, _settings(below))
             rings.restore(0, damaged)
             rings.end_restore(0)
             outcome = "restored" if rings.drives_stats()["blocks"] else "emptied"

@@ -1,18 +1,24 @@
 """`ucmctl ls`, `ucmctl flush` and `ucmctl purge`."""
 
+import codecs
 import json
+import os
+import sys
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from ucmd.ctl import names
+from ucmd.ctl.confirmation import YesFlag, confirm_removal
 from ucmd.ctl.stats_view import namespace_table, new_console, unlisted_lines
 from ucmd.ctl.status import JsonFlag, SocketOption
 from ucmd.ipc import control
+from ucmd.ipc.keys import salt_digest
 from ucmd.ipc.text import format_size, printable
 
 _SILENCE_SECONDS = 30.0
+_MOST_SALTS = 256
 _DIGESTS_PER_REQUEST = control.MAX_REQUEST_BYTES // 20
 
 
@@ -43,7 +49,7 @@ def _all_namespaces(socket: str | None, brief: bool = True) -> list[names.Space]
 def flush(socket: SocketOption = None) -> None:
     """Return once the SSD and the shared stores have what DRAM holds now."""
     control.ask(socket, "ping")
-    reply = _ask_at_length(socket, "flush", "Flushing")
+    reply = ask_at_length(socket, "flush", "Flushing")
     ssd = reply["ssd"]
     for store in reply["stores"]:
         print(printable(f"{store['url']} has been sent what DRAM holds."))
@@ -71,11 +77,17 @@ def purge(
     erase_only: Annotated[
         bool, typer.Option("--erase-only", help="Only overwrite what removed blocks left behind.")
     ] = False,
+    salt: Annotated[
+        list[str] | None,
+        typer.Option(help="Purge one user's blocks, in every model. With -, read a salt a line."),
+    ] = None,
+    yes: YesFlag = False,
     socket: SocketOption = None,
 ) -> None:
-    """Erase models' blocks, or all, from memory, the drives and the shared stores."""
-    if everything + bool(models) + erase_only != 1:
-        raise ValueError("name a model to purge, or pass --all or else --erase-only")
+    """Erase models' or users' blocks, or all, from memory, the drives and the shared stores."""
+    if everything + bool(models) + erase_only + bool(salt) != 1:
+        raise ValueError("name a model to purge, or pass --all or else --erase-only or --salt")
+    salts = _salt_digests(salt) if salt else []
     stats = control.ask(socket, "stats")
     spaces = _all_namespaces(socket) if models else []
     chosen = {
@@ -83,7 +95,20 @@ def purge(
         for name in models or ()
         for space in _meant_by(name, spaces, all_matches)
     }
-    purged = _purge_in_parts(socket, None if everything else list(chosen))
+    losses = [_holdings(names.title(space), [space], stats) for space in chosen.values()]
+    if everything:
+        spaces = [*stats["namespaces"], stats["unlisted_namespaces"]]
+        losses.append(_holdings("every model", spaces, stats))
+    if salts:
+        losses.append(
+            f"every block of {len(salts)} {'salts' if salts[1:] else 'salt'}, from every tier and "
+            "store, and any that ucmd 0.1 stored, since those could be anyone's"
+        )
+    confirm_removal(losses, yes)
+    if salts:
+        purged = ask_at_length(socket, "purge", "Erasing", namespaces=[], salts=salts)
+    else:
+        purged = _purge_in_parts(socket, None if everything else list(chosen))
     for space in chosen.values():
         others = f", also called {', '.join(space['names'][1:])}" if space["names"][1:] else ""
         print(printable(f"Purged {names.title(space)}{others}."))
@@ -106,9 +131,28 @@ def purge(
         )
 
 
+def _salt_digests(salts: list[str]) -> list[int]:
+    """The daemon gets only these. An empty salt is most often a shell variable that is not set."""
+    texts = [os.fsencode(salt) for salt in salts if salt != "-"]
+    if "-" in salts:
+        lines = sys.stdin.buffer.read().removeprefix(codecs.BOM_UTF8).splitlines()
+        texts += list(filter(None, lines)) or [b""]
+    if not all(texts):
+        raise ValueError("--salt is empty")
+    if len(texts) > _MOST_SALTS:
+        raise ValueError(f"a purge takes {_MOST_SALTS} salts at most, not {len(texts):,}")
+    return list(set(map(salt_digest, texts)))
+
+
+def _holdings(name: str, spaces: list[names.Space], stats: control.Message) -> str:
+    dram, ssd = (sum(s[key] for s in spaces) for key in ("payload_bytes", "ssd_payload_bytes"))
+    stores = ", and what the shared stores have" if stats["stores"] else ""
+    return f"the blocks of {name}: {format_size(dram)} in DRAM, {format_size(ssd)} on SSD{stores}"
+
+
 def _purge_in_parts(socket: SocketOption, digests: list[bytes] | None) -> control.Message:
     part = None if digests is None else digests[:_DIGESTS_PER_REQUEST]
-    purged = _ask_at_length(socket, "purge", "Erasing", namespaces=part)
+    purged = ask_at_length(socket, "purge", "Erasing", namespaces=part)
     if digests and digests[_DIGESTS_PER_REQUEST:]:
         rest = _purge_in_parts(socket, digests[_DIGESTS_PER_REQUEST:])
         for count in ("dram_blocks", "ssd_blocks"):
@@ -117,7 +161,7 @@ def _purge_in_parts(socket: SocketOption, digests: list[bytes] | None) -> contro
     return purged
 
 
-def _ask_at_length(socket: SocketOption, op: str, doing: str, **fields: object) -> control.Message:
+def ask_at_length(socket: SocketOption, op: str, doing: str, **fields: object) -> control.Message:
     """The daemon reports as it goes, so long work is told from a hang."""
     with (
         control.connect(control.candidate_sockets(socket), _SILENCE_SECONDS) as connection,

@@ -7,6 +7,8 @@ from ucmd.ctl.demo.command import demo
 from ucmd.ctl.doctor.command import doctor
 from ucmd.ctl.install_mindie import install_mindie, uninstall_mindie
 from ucmd.ctl.install_service import install_service
+from ucmd.ctl.pins import pins
+from ucmd.ctl.reload import reload
 from ucmd.ctl.simulate.command import simulate
 from ucmd.ctl.trace.command import trace
 from ucmd.proxy.command import proxy
@@ -18,6 +20,8 @@ app.command()(doctor)
 app.command()(contents.ls)
 app.command()(contents.flush)
 app.command()(contents.purge)
+app.command()(pins)
+app.command()(reload)
 app.command()(bench)
 app.command()(simulate)
 app.command()(trace)

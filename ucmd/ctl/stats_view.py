@@ -1,6 +1,6 @@
 """Draws the daemon's statistics as tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +23,8 @@ def new_console(stderr: bool = False) -> Console:
     return console if console.is_terminal else Console(stderr=stderr, width=_PIPE_COLUMNS)
 
 
-def render(stats: dict[str, Any]) -> Group:
+def render(stats: dict[str, Any], earlier: dict[str, Any] | None = None) -> Group:
+    """With an `earlier` reading, it has the rates since then too."""
     daemon, traffic, ssd = stats["daemon"], stats["traffic"], stats["ssd"]
     uptime = timedelta(seconds=int(daemon["uptime_seconds"]))
     serving = [pool for pool in stats["hbm"] if pool["state"] == "serving"]
@@ -33,6 +34,8 @@ def render(stats: dict[str, Any]) -> Group:
             f"{traffic['lookups']:,} lookups hit {_hit_ratio(traffic)} of their blocks, "
             f"and loads saved {traffic['saved_tokens']:,} tokens"
         ),
+        *_rate_lines(stats, earlier),
+        *_handoffs(traffic),
         *_engine_blocks(traffic),
         *_misses(traffic),
         _text(
@@ -67,6 +70,7 @@ def render(stats: dict[str, Any]) -> Group:
         parts.append(namespace_table(stats["namespaces"]))
     parts += unlisted_lines(stats["unlisted_namespaces"])
     parts += (_quota_line(name, stats) for name in stats["quotas"])
+    parts += _limits(stats)
     if stats["clients"]:
         headers = ("Client", "PID", "Lookups", "Hit", "Loaded", "Stored", "Held")
         parts.append(_table(headers, map(_client_row, stats["clients"])))
@@ -74,6 +78,67 @@ def render(stats: dict[str, Any]) -> Group:
         parts.append(_text("No client is attached."))
     parts += (_text(f"{each.text} {each.fix}") for each in idle_engines(stats))
     return Group(*parts)
+
+
+def rates(stats: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, float] | None:
+    """Of each counter, for a second. None unless both readings are of one daemon."""
+    if earlier is None or "error" in earlier or earlier["daemon"]["pid"] != stats["daemon"]["pid"]:
+        return None
+    seconds = stats["daemon"]["uptime_seconds"] - earlier["daemon"]["uptime_seconds"]
+    now, before = (
+        {
+            **{name: value for name, value in each["traffic"].items() if isinstance(value, int)},
+            "evicted_blocks": each["dram"]["evicted_blocks"],
+        }
+        for each in (stats, earlier)
+    )
+    changes = {name: value - before[name] for name, value in now.items()}
+    if seconds <= 0 or min(changes.values()) < 0:
+        return None
+    return {name: change / seconds for name, change in changes.items()}
+
+
+def _rate_lines(stats: dict[str, Any], earlier: dict[str, Any] | None) -> list[Text]:
+    if not (rate := rates(stats, earlier)):
+        return []
+    line = (
+        f"Now: {rate['lookups']:,.1f} lookups/s hit {_hit_ratio(rate)}, saving "
+        f"{rate['saved_tokens']:,.0f} tokens/s; "
+        f"loading {format_size(int(rate['loaded_bytes']))}/s, "
+        f"storing {format_size(int(rate['stored_bytes']))}/s, "
+        f"evicting {rate['evicted_blocks']:,.0f} blocks/s"
+    )
+    return [_text(line)]
+
+
+def _handoffs(traffic: dict[str, Any]) -> list[Text]:
+    count = traffic["handoffs"]
+    return [_text(f"{count:,} hand-offs from prefill engines, which are no hits")] if count else []
+
+
+def _limits(stats: dict[str, Any]) -> Iterator[Text]:
+    pins, dram = stats["pins"], stats["dram"]
+    if pins["count"]:
+        sizes = format_size(pins["bytes"]), format_size(pins["limit_bytes"])
+        yield _text(f"{pins['count']:,} pins keep {sizes[0]}, of at most {sizes[1]}")
+    if age := stats["max_age_seconds"]:
+        yield _text(f"Blocks are erased within {timedelta(seconds=round(age))}")
+    if (extra := dram["allocated_bytes"] - dram["capacity_bytes"]) > 0:
+        yield _text(f"{format_size(extra)} goes back to the host once its last copy has ended")
+
+
+def pin_table(pins: list[dict[str, Any]]) -> Table:
+    rows = (
+        (
+            pin["model"][:_MAX_NAME_CHARACTERS],
+            pin["id"],
+            f"{pin['blocks']:,}",
+            format_size(pin["bytes"]),
+            str(timedelta(seconds=round(pin["seconds_left"]))),
+        )
+        for pin in pins
+    )
+    return _table(("Model", "Pin", "Blocks", "Size", "Ends in"), rows)
 
 
 def _engine_blocks(traffic: dict[str, Any]) -> list[Text]:
@@ -102,7 +167,13 @@ def _latencies(latency: dict[str, Any]) -> list[Text]:
 def _quota_line(name: str, stats: dict[str, Any]) -> Text:
     share = stats["quotas"][name]
     covered = [title(space) for space in stats["namespaces"] if space["quota"] == name]
-    return _text(f"Quota {name}:{100 * share:g}% covers {', '.join(covered) or 'nothing yet'}")
+    line, used = f"Quota {name}:{100 * share:g}% covers", stats["quota_bytes"][name]
+    if not (covered or used):
+        if stats["namespaces"] and not stats["unlisted_namespaces"]["count"]:
+            return _text(f"Warning: {line} nothing yet; `ucmctl ls` has the models' names")
+        return _text(f"{line} nothing yet")
+    sizes = map(format_size, (used, int(share * stats["dram"]["capacity_bytes"])))
+    return _text(f"{line} {', '.join(covered) or 'small models'}: {' of '.join(sizes)} in DRAM")
 
 
 def namespace_table(namespaces: list[dict[str, Any]]) -> Table:

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ucmd.commands import seconds_option
-from ucmd.ctl.stats_view import new_console, render
+from ucmd.ctl.stats_view import new_console, rates, render
 from ucmd.ipc import control
 from ucmd.ipc.text import printable
 
@@ -47,7 +47,9 @@ def ping(
 
 def stats(
     as_json: JsonFlag = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh every second, with rates.")
+    ] = False,
     socket: SocketOption = None,
 ) -> None:
     """Show the tiers, the models and the clients."""
@@ -63,6 +65,7 @@ def stats(
 def _watch(console: Console, socket: str | None, as_json: bool) -> None:
     """Goes on through a restart of the daemon. JSON comes as one object to a line."""
     in_place = console.is_terminal and not as_json
+    earlier = None
     live = Live(console=console, auto_refresh=False)
     try:
         if in_place:
@@ -73,10 +76,16 @@ def _watch(console: Console, socket: str | None, as_json: bool) -> None:
             except control.DaemonUnavailable as error:
                 current = {"error": str(error)}
             if as_json:
-                print(json.dumps(current), flush=True)
+                per_second = None if "error" in current else rates(current, earlier)
+                print(json.dumps(current | {"per_second": per_second}), flush=True)
             else:
-                view = Text(printable(current["error"])) if "error" in current else render(current)
+                view = (
+                    Text(printable(current["error"]))
+                    if "error" in current
+                    else render(current, earlier)
+                )
                 live.update(view, refresh=True) if in_place else console.print(view)
+            earlier = current
             time.sleep(1)
     except KeyboardInterrupt:
         pass

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
+import select
 import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from ucmd import _native
 from ucmd.backends.arena import Arena
 from ucmd.daemon.client_locks import OWNER_BITS, ClientLock, EarlierClients
 from ucmd.ipc import control
+from ucmd.ipc.identity import PROBE, display_name, read_identity
 from ucmd.ipc.text import printable
 
 log = logging.getLogger("ucmd")
@@ -45,11 +48,16 @@ class Peer(NamedTuple):
 class Attached:
     id: int
     peer: Peer
-    name: str
+    identity: dict[str, str]
     lock: ClientLock
     connection: socket.socket | None  # None once it has hung up.
+    welcomed: bool = False  # A notice before that would be taken for its welcome.
     since: float = field(default_factory=time.monotonic)
     token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+
+    @property
+    def name(self) -> str:
+        return display_name(self.identity)
 
     def __str__(self) -> str:
         return f"client {self.id} ({printable(self.name)}, pid {self.peer.pid})"
@@ -104,6 +112,7 @@ class Attachments:
             offer = {
                 "arena_id": self._arena.id,
                 "arena_bytes": plan.size,
+                "most_arena_bytes": self._arena.mapping.size,
                 "page_bytes": plan.page_bytes,
                 "features": features,
             }
@@ -113,12 +122,14 @@ class Attachments:
             answer = control.receive(connection, control.MAX_REQUEST_BYTES)
             if answer.get("op") != "locked" or not lock.is_held():
                 raise control.MalformedMessage("the client did not take its lock")
-            name = peer.process_name()
+            identity = read_identity(answer.get("identity"))
+            identity["process"] = identity["process"] or peer.process_name()
+            counted = identity["role"] != PROBE
             with self._mutex:
                 if self._closed:
                     raise ConnectionResetError
-                number = self._rings.attach(rings, doorbell, 1 << lock.bit)
-                attached = Attached(number, peer, name, lock, connection)
+                number = self._rings.attach(rings, doorbell, 1 << lock.bit, counted)
+                attached = Attached(number, peer, identity, lock, connection)
                 self._by_id[attached.id] = attached
             undo.pop_all()
         log.info("%s attached", attached)
@@ -153,11 +164,27 @@ class Attachments:
 
     def notify_gpu_users(self) -> None:
         """Tells them that the pools have changed."""
+        self._notify("pools", lambda attached: attached.lock.uses_gpu)
+
+    def notify_resized(self) -> None:
+        self._notify("arena", lambda attached: True)
+
+    def _notify(self, notice: str, is_for: Callable[[Attached], bool]) -> None:
+        """A stopped client's socket may fill up, and then it has notices enough to read."""
+        writable = select.poll()
         with self._mutex:
-            for attached in self._by_id.values():
-                if attached.lock.uses_gpu and attached.connection:
-                    with contextlib.suppress(OSError):
-                        control.send(attached.connection, {"notice": "pools"})
+            connections = [
+                a.connection
+                for a in self._by_id.values()
+                if a.connection and a.welcomed and is_for(a)
+            ]
+            for connection in connections:
+                writable.register(connection, select.POLLOUT)
+            ready = dict(writable.poll(0))
+            for connection in connections:
+                with contextlib.suppress(OSError):
+                    if connection.fileno() in ready:
+                        control.send(connection, {"notice": notice})
 
     def reap(self) -> None:
         if self._earlier.prune():

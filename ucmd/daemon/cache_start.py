@@ -3,27 +3,26 @@
 A start that is refused leaves the old arena as it was.
 """
 
-import json
 import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ucmd import _native
-from ucmd.backends import host_memory
-from ucmd.backends.arena import Arena, NotAdoptable, create_arena, reopen_arena
+from ucmd.backends.arena import Arena, create_arena, reopen_arena
 from ucmd.backends.arena_plan import ArenaPlan, NoRoom, StartError, check_room, plan_arena
 from ucmd.backends.segments import NamedSegments
+from ucmd.backends.table_header import NotAdoptable
+from ucmd.daemon.cache_settings import cache_settings, set_quotas
 from ucmd.daemon.client_locks import EarlierClients
 from ucmd.daemon.config import Config
+from ucmd.daemon.resizer import planned_size
 
 log = logging.getLogger("ucmd")
 
 # A batch is copied in milliseconds, so a grant this old belongs to a client that has been stopped.
 _GRANT_SECONDS = 5.0
 _UNMAP_SECONDS = 5.0
-_DRIVE_ENTRY_BYTES = 256  # Of the daemon's memory, while its tables grow.
-_LEAST_DRIVE_ENTRIES, _MOST_DRIVE_ENTRIES = 1 << 16, 1 << 29
 
 
 class Started(NamedTuple):
@@ -46,13 +45,16 @@ def start(config: Config, segments: NamedSegments) -> Started:
 def _adopt(config: Config, segments: NamedSegments, table: int) -> Started:
     if config.backing not in (None, "shm"):
         raise NotAdoptable(f"it is not a {config.backing}")
-    with reopen_arena(segments, table, config.dram, config.page_size, config.lock) as arena:
+    wanted = config.dram, config.page_size, config.lock, config.numa
+    with reopen_arena(segments, table, *wanted) as arena:
+        planned_size(arena, config.dram)
         rings = _start_rings(config, arena.table_descriptor, arena.plan)
         earlier = EarlierClients(segments.left_locks())
         try:
             rings.adopt(earlier.owners())
         except RuntimeError as error:
             raise NotAdoptable(str(error)) from None
+    rings.announce_arena(arena.plan.pages, arena.epoch)
     segments.unlink_other_arenas(arena.id)
     log.info("adopted the last daemon's arena, with %d blocks", rings.stats()["tiers"][0]["blocks"])
     return Started(arena, rings, earlier, adopted=True)
@@ -126,48 +128,20 @@ def add_pool_tier(config: Config, rings: _native.RingServer, place: int, size: i
 
 
 def _memory_tier(config: Config, table: int, size: int) -> _native.TierOptions:
-    # A store that DRAM declined would never reach the tiers below it.
-    may_decline = config.decline_stores and not (config.ssd or config.store)
     pages = size // config.page_size
-    return _native.TierOptions(
-        table, pages, config.page_size, config.policy, config.history, may_decline
-    )
+    return _native.TierOptions(table, pages, config.page_size, config.policy, config.history)
 
 
 def _start_rings(config: Config, table: int, plan: ArenaPlan) -> _native.RingServer:
+    drive_bytes = [spec.size for spec in config.ssd]
+    stores = range(_native.FIRST_STORE, _native.FIRST_STORE + len(config.store))
     try:
-        rings = _new_rings(config, table, plan.size)
+        with cache_settings(config, plan.size, drive_bytes, stores) as settings:
+            dram = _memory_tier(config, table, plan.size)
+            rings = _native.RingServer(dram, _GRANT_SECONDS, settings)
     except (OSError, MemoryError) as error:
         raise StartError(
             f"cannot make the index: {error}; raise `ulimit -v`, or lower --ssd or --history"
         ) from None
-    if config.quota:
-        rings.set_quotas([(json.dumps(name)[1:-1], share) for name, share in config.quota.items()])
+    set_quotas(rings, config)
     return rings
-
-
-def _new_rings(config: Config, dram_table: int, size: int) -> _native.RingServer:
-    dram = _memory_tier(config, dram_table, size)
-    volumes = [spec.size // _native.DRIVE_PAGE_BYTES for spec in config.ssd]
-    # The history is in memory, so its default follows the arena and not the drives.
-    history = max(size // 100, 2 << 20) if config.history is None else config.history
-    entries = _most_drive_entries(size)
-    with open(_native.create_memfd("ucmd-drive-table")) as table:
-        drives = _native.TierOptions(
-            table.fileno(),
-            min(sum(volumes), 2 * entries),  # An entry in several pieces takes several records.
-            _native.DRIVE_PAGE_BYTES,
-            config.policy,
-            history,
-            volumes=volumes,
-        )
-        below = _native.TieringOptions(
-            drives if volumes else None, entries, len(config.store), config.store_wait
-        )
-        return _native.RingServer(dram, config.hold_seconds, _GRANT_SECONDS, below)
-
-
-def _most_drive_entries(arena_bytes: int) -> int:
-    """The drives' index may take half of the memory that the arena leaves. Then they evict."""
-    spare = host_memory.limit_bytes() - arena_bytes
-    return min(max(spare // 2 // _DRIVE_ENTRY_BYTES, _LEAST_DRIVE_ENTRIES), _MOST_DRIVE_ENTRIES)

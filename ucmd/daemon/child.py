@@ -107,3 +107,6 @@ class Supervisor:
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
+
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()

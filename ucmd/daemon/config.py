@@ -6,7 +6,7 @@ import tomllib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import (
     BaseModel,
@@ -25,6 +25,7 @@ from ucmd.backends.numa import choose_placement
 from ucmd.backends.shared.url import StoreUrl
 from ucmd.backends.ssd.directory import DriveSpec
 from ucmd.daemon import config_values as values
+from ucmd.daemon import logs
 from ucmd.ipc.control import checked_path, own_sockets
 from ucmd.ipc.text import format_size, parse_seconds, parse_size
 
@@ -62,6 +63,10 @@ class Config(BaseModel):
     quota: Annotated[dict[str, float], BeforeValidator(values.read_quotas)] = Field(
         default_factory=dict
     )
+    pin_share: Annotated[float, BeforeValidator(values.read_pin_share)] = 0.25
+    max_age: Annotated[float | None, BeforeValidator(values.read_age)] = None
+    log_format: Annotated[logs.Format, _Word] = "auto"
+    log_level: Annotated[logs.Level, _Word] = "info"
     metrics: Annotated[tuple[str, int] | None, BeforeValidator(values.read_address)] = None
 
     @field_validator("socket", mode="before")
@@ -102,6 +107,21 @@ class Config(BaseModel):
         if name not in _native.policy_names():
             raise ValueError(f"{name!r} is not one of {', '.join(_native.policy_names())}")
         return name
+
+
+class Source(NamedTuple):
+    """Where the settings came from, and where a reload finds them."""
+
+    file: Path | None
+    flags: Mapping[str, Any]
+
+    def load(self) -> Config:
+        return load_config(self.file, self.flags)
+
+    def overridden(self) -> list[str]:
+        """The flags that the file has too."""
+        in_file = _by_key(self.file, _read(self.file)) if self.file else {}
+        return [name.replace("_", "-") for name in in_file if self.flags.get(name) is not None]
 
 
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from ucmd import _native
 from ucmd.backends.shared.url import StoreUrl, known_schemes
 from ucmd.backends.ssd.directory import DriveSpec
-from ucmd.ipc.text import parse_path, parse_size
+from ucmd.ipc.text import parse_path, parse_seconds, parse_size
 
 _DRIVE_BYTES = range(1 << 20, 16 << 40)
-_MAX_STORES = 8
+_MOST_PIN_SHARE = 0.5
+_LONGEST_AGE_SECONDS = 10 * 365 * 86400
 _MAX_QUOTAS = 32
 _MAX_GROUP_ID = (1 << 32) - 2
 _MODES = {"600": 0o600, "660": 0o660, "666": 0o666}
@@ -99,8 +100,8 @@ def read_stores(texts: object) -> tuple[StoreUrl, ...]:
     schemes = "|".join(map(re.escape, known_schemes()))
     before_url = rf"(?i)([\s,;]+)(?=$|(?:{schemes})://)"
     urls = tuple(map(StoreUrl.parse, _items(texts, before_url)))
-    if len(urls) > _MAX_STORES:
-        raise ValueError(f"there can be {_MAX_STORES} at most, not {len(urls)}")
+    if len(urls) > _native.MAX_STORES:
+        raise ValueError(f"there can be {_native.MAX_STORES} at most, not {len(urls)}")
     return urls
 
 
@@ -116,6 +117,22 @@ def read_quotas(quotas: object) -> dict[str, float]:
     if len(shares) > _MAX_QUOTAS:
         raise ValueError(f"there can be {_MAX_QUOTAS} at most, not {len(shares)}")
     return shares
+
+
+def read_pin_share(share: object) -> float:
+    found = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]+)?)\s*(%?)", str(share).strip())
+    if found and (value := float(found[1]) / (100 if found[2] else 1)) <= _MOST_PIN_SHARE:
+        return value
+    raise ValueError(f"{share!r} is not a share from 0% to {_MOST_PIN_SHARE:.0%}, like 25%")
+
+
+def read_age(age: object) -> float | None:
+    """0 is refused, since some mean no limit by it, and others that nothing is kept."""
+    if age is None or str(age).strip().lower() in ("", "inf"):
+        return None
+    if not 1 <= (seconds := parse_seconds(str(age))) <= _LONGEST_AGE_SECONDS:
+        raise ValueError(f"{age!r} is not from 1 s to 10 years; leave it out for no limit")
+    return seconds
 
 
 def _items(values: object, boundary: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Serves the control socket, with a thread per connection. No block passes through here."""
 
+import dataclasses
 import logging
 import os
 import select
@@ -9,10 +10,12 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from ucmd.backends.arena_plan import StartError
 from ucmd.daemon.attachments import Attachments, Peer
 from ucmd.daemon.maintenance import Maintenance
 from ucmd.daemon.pools import HbmPools
 from ucmd.daemon.refusals import Refusals
+from ucmd.daemon.reload import Reloader
 from ucmd.daemon.report import Reporter
 from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc import control
@@ -34,6 +37,8 @@ class ControlServer:
         reporter: Reporter,
         trace_feed: TraceFeed,
         maintenance: Maintenance,
+        reloader: Reloader,
+        serve_pins: Callable[[control.Message], control.Message],
     ) -> None:
         """`shared` says that the socket's mode lets other users in on purpose."""
         self._listener = listener
@@ -43,6 +48,8 @@ class ControlServer:
         self._reporter = reporter
         self._trace_feed = trace_feed
         self._maintenance = maintenance
+        self._reloader = reloader
+        self._serve_pins = serve_pins
         self._refusals = Refusals()
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
 
@@ -106,6 +113,10 @@ class ControlServer:
                 self._maintenance.flush(connection)
             case "purge":
                 self._maintenance.purge(connection, request)
+            case "reload":
+                control.send(connection, self._reload(connection, bool(request.get("dry_run"))))
+            case "pins":
+                control.send(connection, self._serve_pins(request))
             case "attach":
                 self._keep_attached(connection, peer, control.common_features(request))
             case "gpu":
@@ -115,11 +126,19 @@ class ControlServer:
             case unknown:
                 raise control.MalformedMessage(f"unknown operation {unknown!r:.40}")
 
+    def _reload(self, connection: socket.socket, dry_run: bool) -> control.Message:
+        try:
+            with self._maintenance.reporting(connection):
+                return dataclasses.asdict(self._reloader.reload(dry_run))
+        except StartError as error:
+            return {"error": f"{error}. Nothing has changed."}
+
     def _keep_attached(self, connection: socket.socket, peer: Peer, features: list[str]) -> None:
         attached = self._attachments.admit(connection, peer, features)
         reason = None
         try:
             control.send(connection, {"id": attached.id, "token": attached.token})
+            attached.welcomed = True
             poll = select.poll()
             poll.register(connection, select.POLLIN)
             poll.poll()  # However long it idles.

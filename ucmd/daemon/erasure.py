@@ -1,5 +1,6 @@
 """Erases what evicted blocks have left in the arena. csrc/cache/erasure.h says how."""
 
+import threading
 import time
 
 from ucmd import _native
@@ -10,13 +11,22 @@ _PATIENCE_SECONDS = 10.0
 _RETRY_SECONDS = 0.02
 
 
-def erase_arena(rings: _native.RingServer, arena: _native.Mapping, clients: Attachments) -> None:
+def erase_arena(
+    rings: _native.RingServer,
+    arena: _native.Mapping,
+    clients: Attachments,
+    no_resize: threading.Lock,
+) -> None:
     """Zeroes every byte that is no part of a hit, while engines go on.
 
     Pages that somebody is copying are waited for. If none of those comes free in time, it raises
     OSError, with all the rest erased.
     """
-    erasure = _native.Erasure(rings, arena)
+    with no_resize:
+        _erase(_native.Erasure(rings, arena), clients)
+
+
+def _erase(erasure: _native.Erasure, clients: Attachments) -> None:
     fewest, deadline = None, 0.0
     while left := erasure.run_pass():
         if left != fewest:

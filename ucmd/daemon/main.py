@@ -1,6 +1,5 @@
 """The flags of `ucmd`. They are passed on as text, so a flag and the file are read alike."""
 
-import logging
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +7,8 @@ import typer
 from ucmd.backends.arena_plan import StartError
 from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.daemon import passwords
-from ucmd.daemon.config import load_config
+from ucmd.daemon.config import Source
+from ucmd.daemon.logs import set_up_logging
 from ucmd.daemon.run import run
 from ucmd.ipc.text import parse_path
 
@@ -83,6 +83,19 @@ def serve(
         list[str] | None,
         _option("MODEL:SHARE", "The most of a full tier that a model keeps, like llama:25%."),
     ] = None,
+    pin_share: Annotated[
+        str | None, _option("SHARE", "The most of DRAM that pins may keep. Default: 25%.")
+    ] = None,
+    max_age: Annotated[
+        str | None,
+        _option("DURATION", "Erase each block by then, like 12h or 30d. Default: never."),
+    ] = None,
+    log_format: Annotated[
+        str | None, _option("FORM", "text, json or journal. Default: journal under systemd.")
+    ] = None,
+    log_level: Annotated[
+        str | None, _option("LEVEL", "debug, info (the default), warning or error.")
+    ] = None,
     metrics: Annotated[
         str | None, _option("HOST:PORT", "Serve Prometheus metrics there. Default: nowhere.")
     ] = None,
@@ -91,18 +104,19 @@ def serve(
     """Run the KV-cache daemon of this host."""
     flags = dict(locals())
     del flags["config"], flags["version"]
-    logging.basicConfig(format="ucmd: %(message)s", level=logging.INFO)
     try:
         file = None if config is None else parse_path(config)
     except ValueError as error:
         fail("ucmd", f"--config: {error}")
     try:
-        settings = load_config(file, flags)
+        source = Source(file, flags)
+        settings = source.load()
+        set_up_logging(settings.log_format, settings.log_level)
         if store:
             passwords.hide_in_arguments(settings.store)
         elif file:
             passwords.check_file(file, settings.store)
-        run(settings)
+        run(source, settings)
     except StartError as error:
         fail("ucmd", error)
 

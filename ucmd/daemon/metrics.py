@@ -22,11 +22,13 @@ from ucmd.ipc.text import printable
 
 _MAX_MODELS = 32  # Clients choose these names, so they are bounded.
 _MAX_LABEL_CHARACTERS = 100
+_MAX_COUNTED = 4096  # Namespaces.
 _OTHER_MODELS = "(other)"
 _LABEL_KEPT_SECONDS = 3600  # After its model has dropped out, so that labels turn over slowly.
 
 _TRAFFIC = {
     "lookups": "Lookups.",
+    "handoffs": "Requests that a decoder took over from a prefill engine.",
     "engine_blocks": "Blocks of prompts that engines had in their own caches.",
     "requested_blocks": "Blocks that lookups asked for.",
     "hit_blocks": "Blocks that lookups found.",
@@ -35,6 +37,7 @@ _TRAFFIC = {
     "stored_bytes": "Bytes that engines stored.",
     "declined_stores": "Stores that were cut short.",
 }
+_MODEL_COUNTERS = ("requested_blocks", "hit_blocks", "saved_tokens")
 _TIER_GAUGES = {"capacity_bytes": "A tier's size.", "used_bytes": "What is in use of a tier."}
 _TIER_COUNTERS = {"loaded_blocks": "Blocks read from a tier.", "evicted_blocks": "Blocks it lost."}
 _BACKEND_COUNTERS = {
@@ -61,6 +64,8 @@ class _Metrics(Collector):
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self._stats = stats
         self._last_seen: dict[str, float] = {}
+        self._counted: dict[int, Stats] = {}  # What each namespace had at the last scrape.
+        self._totals: dict[str, Counter[str]] = {}  # By label.
         self._labelling = threading.Lock()
 
     def collect(self) -> Iterator[Metric]:
@@ -72,8 +77,11 @@ class _Metrics(Collector):
         yield _family(CounterMetricFamily, "missed_blocks", "Why blocks missed.", "cause", missed)
         yield GaugeMetricFamily("ucmd_clients", "Attached processes.", len(stats["clients"]))
         dram = stats["dram"]
-        yield GaugeMetricFamily("ucmd_held_bytes", "Pinned by clients.", dram["held_bytes"])
+        yield GaugeMetricFamily("ucmd_held_bytes", "In use by clients' copies.", dram["held_bytes"])
         yield GaugeMetricFamily("ucmd_locked", "1 if the arena cannot swap.", dram["locked"])
+        version = {stats["daemon"]["version"]: 1}
+        yield _family(GaugeMetricFamily, "build_info", "The daemon's version.", "version", version)
+        yield from _reserved(stats)
         yield from _tiers(stats)
         yield from _backends(stats)
         yield from self._per_model(stats["namespaces"], stats["unlisted_namespaces"])
@@ -87,6 +95,26 @@ class _Metrics(Collector):
             ssd[label] += space["ssd_payload_bytes"]
         yield _family(GaugeMetricFamily, "model_dram_bytes", "A model's DRAM.", "model", dram)
         yield _family(GaugeMetricFamily, "model_ssd_bytes", "A model's SSD.", "model", ssd)
+        totals = self._model_totals(labelled)
+        for name in _MODEL_COUNTERS:
+            values = {label: counts[name] for label, counts in totals.items()}
+            yield _family(CounterMetricFamily, f"model_{name}", _TRAFFIC[name], "model", values)
+
+    def _model_totals(self, labelled: list[tuple[str, Stats]]) -> dict[str, Counter[str]]:
+        """Namespaces end, and move between labels, but a counter must never fall."""
+        with self._labelling:
+            for label, space in labelled:
+                before = self._counted.pop(space["serial"], {})
+                totals = self._totals.setdefault(label, Counter())
+                now = {
+                    n: max(space[n], before.get(n, 0)) for n in _MODEL_COUNTERS
+                }  # Scrapes overlap.
+                totals.update({n: count - before.get(n, 0) for n, count in now.items()})
+                self._counted[space["serial"]] = now
+            self._counted = dict(list(self._counted.items())[-_MAX_COUNTED:])
+            kept = {*self._last_seen, _OTHER_MODELS}
+            self._totals = {name: each for name, each in self._totals.items() if name in kept}
+            return {label: counts.copy() for label, counts in self._totals.items()}
 
     def _labelled(self, namespaces: list[Stats]) -> list[tuple[str, Stats]]:
         """Labels go to the models in use, and then to the largest."""
@@ -111,6 +139,17 @@ class _Metrics(Collector):
             self._last_seen = kept
         labels = [label if label in kept else _OTHER_MODELS for label in labels]
         return list(zip(labels, spaces, strict=True))
+
+
+def _reserved(stats: Stats) -> Iterator[Metric]:
+    pins, capacity = stats["pins"], stats["dram"]["capacity_bytes"]
+    yield GaugeMetricFamily("ucmd_pins", "Pinned prefixes.", pins["count"])
+    yield GaugeMetricFamily("ucmd_pinned_bytes", "The DRAM that they keep.", pins["bytes"])
+    yield GaugeMetricFamily("ucmd_pin_limit_bytes", "The most they may keep.", pins["limit_bytes"])
+    limits = {printable(name): int(share * capacity) for name, share in stats["quotas"].items()}
+    used = {printable(name): size for name, size in stats["quota_bytes"].items()}
+    yield _family(GaugeMetricFamily, "quota_limit_bytes", "A quota's DRAM.", "quota", limits)
+    yield _family(GaugeMetricFamily, "quota_used_bytes", "What its models have.", "quota", used)
 
 
 def _tiers(stats: Stats) -> Iterator[Metric]:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ucmd.backends.arena import Arena
 from ucmd.backends.arena_plan import HUGE_PAGE_BYTES
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.backend.backends import Backends
+from ucmd.daemon.cache_settings import quota_name
 from ucmd.daemon.config import Config
 from ucmd.daemon.latency import describe_latency
 from ucmd.daemon.pools import HbmPools
@@ -26,6 +28,7 @@ class Reporter:
     def __init__(
         self,
         config: Config,
+        reloaded: Callable[[], Config],
         arena: Arena,
         rings: _native.RingServer,
         attachments: Attachments,
@@ -33,6 +36,7 @@ class Reporter:
         backends: Backends,
     ) -> None:
         self._config = config
+        self._reloaded = reloaded
         self._arena = arena
         self._rings = rings
         self._attachments = attachments
@@ -53,11 +57,13 @@ class Reporter:
     def stats(self) -> dict[str, Any]:
         native = self._rings.stats()
         listed, unlisted = self._rings.namespaces(_MOST_NAMESPACES, _MOST_DESCRIPTION_BYTES)
-        plan = self._arena.plan
+        plan, config = self._arena.plan, self._reloaded()
+        used = {quota_name(name): size for name, size in native["quota_bytes"].items()}
         return {
             "daemon": {**self.identity(), "longest_pause_seconds": native["longest_pause_seconds"]},
             "dram": {
                 **native["tiers"][0],
+                "allocated_bytes": plan.size,
                 "page_bytes": plan.page_bytes,
                 "backing": plan.backing,
                 "locked": self._arena.locked,
@@ -70,7 +76,10 @@ class Reporter:
             "stores": self._backends.describe_stores(),
             "traffic": native["traffic"],
             "latency": {name: describe_latency(*t) for name, t in native["latencies"].items()},
-            "quotas": self._config.quota,
+            "quotas": config.quota,
+            "quota_bytes": {name: used.get(name, 0) for name in config.quota},
+            "pins": dict(zip(("count", "bytes", "limit_bytes"), native["pins"], strict=True)),
+            "max_age_seconds": config.max_age,
             "host": {
                 "shm_free_bytes": host_memory.shm_free_bytes(),
                 "free_huge_page_bytes": host_memory.free_huge_pages() * HUGE_PAGE_BYTES,
@@ -80,6 +89,7 @@ class Reporter:
                 {
                     "id": client.id,
                     "name": client.name,
+                    **client.identity,
                     **client.peer._asdict(),
                     "attached_seconds": round(time.monotonic() - client.since, 3),
                     **native["clients"][client.id],
@@ -105,6 +115,6 @@ class Reporter:
             "model": description.model,
             "names": description.names,
             "labels": description.labels,
-            "quota": None if space["quota"] is None else list(self._config.quota)[space["quota"]],
+            "quota": space["quota"] and quota_name(space["quota"]),
             "description": description.identity,
         }

@@ -7,24 +7,29 @@ import os
 import resource
 import signal
 import socket
+import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NoReturn
 
 from ucmd import _native
+from ucmd.backends.arena_plan import StartError
 from ucmd.backends.segments import NamedSegments
 from ucmd.daemon import cache_start
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.backend.backend import Host
 from ucmd.daemon.backend.backends import Backends
 from ucmd.daemon.backend.drive_check import check_drives
-from ucmd.daemon.config import Config
+from ucmd.daemon.config import Config, Source
 from ucmd.daemon.control_server import ControlServer
 from ucmd.daemon.erasure import erase_arena
 from ucmd.daemon.listener import BACKLOG, bind, claim_path
 from ucmd.daemon.maintenance import Maintenance
+from ucmd.daemon.pins import serve_pins
 from ucmd.daemon.pools import HbmPools
+from ucmd.daemon.reload import Reloader
 from ucmd.daemon.report import Reporter
+from ucmd.daemon.resizer import Resizer, planned_size
 from ucmd.daemon.systemd import ServiceManager
 from ucmd.daemon.trace_feed import TraceFeed
 from ucmd.ipc.text import format_size, printable
@@ -61,7 +66,8 @@ class _StopSignals:
             self.check()
 
 
-def run(config: Config) -> NoReturn:
+def run(source: Source, loaded: Config) -> NoReturn:
+    config = loaded
     # Threads and child processes inherit the mask, so a SIGHUP ends none of them.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -76,18 +82,33 @@ def run(config: Config) -> NoReturn:
     with contextlib.suppress(_Stop):
         signals = _StopSignals()
         with contextlib.nullcontext() if passed else claim_path(config.socket):
-            _Life(config, manager, passed, signals).live()
+            _Life(source, loaded, config, manager, passed, signals).live()
     os._exit(0)  # A thread may be waiting for a drive that hangs.
+
+
+def _reload(reloader: Reloader) -> None:
+    with contextlib.suppress(StartError):  # It has been logged.
+        reloader.reload()
+
+
+def _resized(attachments: Attachments, backends: Backends) -> None:
+    attachments.notify_resized()
+    backends.reopen_registered_stores()
 
 
 class _Life:
     def __init__(
         self,
+        source: Source,
+        loaded: Config,
         config: Config,
         manager: ServiceManager,
         passed: socket.socket | None,
         signals: _StopSignals,
     ) -> None:
+        """`config` is what was `loaded`, but with any socket that systemd has passed."""
+        self._source = source
+        self._loaded = loaded
         self._config = config
         self._manager = manager
         self._passed = passed
@@ -104,7 +125,7 @@ class _Life:
         except _Stop as stop:
             self._worth_keeping &= stop.hand_on
             self._manager.notify("STOPPING=1")
-            stores = " and the shared stores" if self._config.store else ""
+            stores = " and the shared stores" if self._backends and self._backends.stores else ""
             with self._manager.taking_long(f"Writing to SSD{stores}"):
                 self._write_out()
             if self._worth_keeping:
@@ -140,7 +161,10 @@ class _Life:
             attachments = Attachments(
                 rings, arena, self._segments.lock_prefix if named else None, earlier
             )
-            self._backends = backends = Backends(config, Host(rings, arena, attachments.new_lock))
+            self._backends = backends = Backends(Host(rings, arena, attachments.new_lock))
+            resizer = Resizer(rings, arena, functools.partial(_resized, attachments, backends))
+            resizer.resize(planned_size(arena, config.dram))
+            backends.follow(config, resizer.size)
             backends.await_drives(_WARM_OPEN_SECONDS if adopted else _COLD_OPEN_SECONDS)
         add_tier = functools.partial(cache_start.add_pool_tier, config, rings)
         pools = HbmPools(config.hbm, add_tier, rings, attachments.notify_gpu_users)
@@ -149,7 +173,15 @@ class _Life:
         if not self._passed:
             listener.listen(BACKLOG)
             stack.callback(listener.close)  # Before clients are let go, or they would queue on it.
-        reporter = Reporter(config, arena, rings, attachments, pools, backends)
+        erase = functools.partial(erase_arena, rings, arena.mapping, attachments, resizer.lock)
+        maintenance = Maintenance(rings, backends, erase)
+        maintenance.set_max_age(config.max_age)
+        reloader = Reloader(
+            self._source, self._loaded, rings, arena, resizer, backends, maintenance
+        )
+        reporter = Reporter(
+            config, lambda: reloader.config, arena, rings, attachments, pools, backends
+        )
         self._reporter.set_result(reporter)
         server = ControlServer(
             listener,
@@ -158,24 +190,24 @@ class _Life:
             pools,
             reporter,
             TraceFeed(rings),
-            Maintenance(
-                rings, backends, functools.partial(erase_arena, rings, arena.mapping, attachments)
-            ),
+            maintenance,
+            reloader,
+            functools.partial(serve_pins, rings, reporter),
         )
         self._worth_keeping = named
         status = printable(
-            f"serving {format_size(arena.plan.size)} of "
+            f"serving {format_size(resizer.size)} of "
             f"{'locked' if arena.locked else 'unlocked'} DRAM ({arena.plan.backing}) "
             f"on {config.socket}"
         )
         log.info("%s", status)
         self._manager.notify("READY=1", f"STATUS={status}")
-        server.serve_forever(lambda: self._tick(rings))
+        server.serve_forever(lambda: self._tick(rings, reloader))
 
-    def _tick(self, rings: _native.RingServer) -> None:
+    def _tick(self, rings: _native.RingServer, reloader: Reloader) -> None:
         self._signals.check()
         if signal.sigtimedwait([signal.SIGHUP], 0):
-            log.info("got SIGHUP, and serving on; to apply new settings, restart with SIGUSR1")
+            threading.Thread(target=_reload, args=(reloader,), daemon=True).start()
         self._manager.feed_watchdog(rings.ping)
 
     def _write_out(self) -> None:

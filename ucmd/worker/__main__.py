@@ -24,7 +24,7 @@ _QUEUES = (
     (4, ("exists",)),
     (8, ("read",)),
     (6, ("write", "touch")),
-    (1, ("purge", "delete", "erase")),
+    (1, ("purge", "sweep", "delete", "erase")),
     (1, ("open_drive", "open_store", "rows", "save", "sync", "check")),
 )
 _POPULATE_STEP_BYTES = 32 << 20
@@ -57,25 +57,25 @@ class Worker(logging.Handler):
 
         self._backend = DriveWorker(self._arena, **arguments)
 
-    def open_store(self, **arguments: Any) -> bool:
+    def open_store(self, **arguments: Any) -> tuple[bool, bool, bool]:
         from ucmd.worker.store import StoreWorker
 
-        self._backend = store = StoreWorker(self._arena, **arguments)
-        return store.can_list
+        self._backend = store = StoreWorker(self._arena, self._size, **arguments)
+        return store.abilities
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(log=record.getMessage(), level=record.levelno)
 
-    def _attach(self, arena: int, lock: int, size: int) -> None:
+    def _attach(self, arena: int, lock: int, size: int, reach: int) -> None:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._mapping = _native.Mapping(arena, size)
+        self._mapping, self._size = _native.Mapping(arena, reach), size
         self._arena = view_of(self._mapping)
         threading.Thread(target=self._populate, daemon=True).start()
 
     def _populate(self) -> None:
         """The first touch of a page is five times slower."""
-        for offset in range(0, self._mapping.size, _POPULATE_STEP_BYTES):
-            self._mapping.populate(offset, min(_POPULATE_STEP_BYTES, self._mapping.size - offset))
+        for offset in range(0, self._size, _POPULATE_STEP_BYTES):
+            self._mapping.populate(offset, min(_POPULATE_STEP_BYTES, self._size - offset))
 
     def _work(self, queue: "SimpleQueue[control.Message]") -> None:
         while True:

@@ -114,6 +114,7 @@ class Shelf:
             range(first_place, first_place + len(blocks)),
             parent=self._keys_of(layer, [blocks.start - 1])[0] if blocks.start else None,
             task=request.task,
+            salt=request.salt,
             durable=True,  # It is the only copy, and may be larger than DRAM.
         )
         stored = transfer.wait()

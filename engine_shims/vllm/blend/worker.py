@@ -102,9 +102,9 @@ class BlendWorker:
         loaded = yield from _counts_of(blending.load(cache))
         yield from blending.compute_missing(loaded)
         reused = blending.tokens_in(loaded)
-        if reused < len(passages.ids) and self._stores:
+        if reused < len(passages.ids) and self._stores and order.stores:
             current = self._is_current(order, namespace)
-            stores = blending.store(cache, loaded, order.task) if current else []
+            stores = blending.store(cache, loaded, order.task, order.salt) if current else []
             yield from _waiting_for(stores)
         start, end = order.start * block, (order.start + len(order.block_ids)) * block
         yield from blending.blend(end, passages.recompute, over_ranks=_over_ranks)

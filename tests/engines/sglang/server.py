@@ -98,11 +98,16 @@ class Server:
     def flush(self):
         self.post("flush_cache?timeout=30")
 
-    def generate(self, tokens, new_tokens=2, **request):
+    def generate(self, tokens, new_tokens=2, custom=None, **request):
         reply = self.post(
             "generate",
             input_ids=tokens,
-            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            sampling_params={
+                "temperature": 0,
+                "max_new_tokens": new_tokens,
+                "ignore_eos": True,
+                "custom_params": custom,
+            },
             return_logprob=True,
             token_ids_logprob=list(range(16)),
             **request,

@@ -19,6 +19,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 
 from engines.sglang.models import PAGE, SLIDING, prompt, save_model
+from engines.sglang.owners import check_salts_pins_and_staying_out
 from engines.sglang.server import Server
 from support.daemon import UCMCTL, Daemon, eventually
 from ucmd import Client, Namespace, block_layout
@@ -145,6 +146,10 @@ def test_a_server_that_frees_windows_early_shares_one_where_two_prompts_part(hos
     warm = first.generate(three)
     assert warm.cached == 96
     assert warm.distance(first.generate(three, cache_salt="cold")) < TOLERANCE
+
+
+def test_salts_pins_and_staying_out(host):
+    check_salts_pins_and_staying_out(*host)
 
 
 def test_daemon_faults_under_load_fail_no_request_and_change_no_output(host, cleanups):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from engines.sglang.models import SLIDING, prompt, save_model
+from engines.sglang.owners import check_salts_pins_and_staying_out
 from engines.sglang.server import Server, hicache
 from support.daemon import Daemon, eventually
 
@@ -63,6 +64,10 @@ def check_hit_and_control(daemon, first, second, blocks):
 
 def test_a_second_server_matches_a_cold_run_and_zeroed_blocks_do_not(host):
     check_hit_and_control(*host, blocks=12 + 3)
+
+
+def test_salts_pins_and_staying_out(host):
+    check_salts_pins_and_staying_out(*host)
 
 
 def test_a_salt_keeps_a_request_apart_and_a_dead_daemon_fails_none(host):

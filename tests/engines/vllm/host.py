@@ -15,7 +15,9 @@ class Host(contextlib.ExitStack):
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
         # The path that vLLM needs on a CPU would have the daemon import torch.
         self.daemon = Daemon(
-            self.directory / "ucmd.sock", ["--dram", dram, *flags], env={"PYTHONPATH": ""}
+            self.directory / "ucmd.sock",
+            [*["--dram", dram] * bool(dram), *flags],
+            env={"PYTHONPATH": ""},
         )
         self.callback(self.daemon.clean_up)
         self.daemon.start()

@@ -137,7 +137,7 @@ def test_nixl_hands_a_prompt_off_that_ucmd_gave_the_prefill_engine(host, engine,
         assert "ucmd" not in offer
         loaded = host.traffic("loaded_blocks")
         reply = decoder.call(decode, prompt, offer)
-        assert reply.cached > 4 * SIZE
+        assert decoder.call(counters)["vllm:external_prefix_cache_hits"] > 4 * SIZE
         assert host.traffic("loaded_blocks") == loaded
         assert agree(reply, cold)
         for each in engines:

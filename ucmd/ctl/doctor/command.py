@@ -13,6 +13,7 @@ from ucmd.ctl.doctor import engines, host, namespaces
 from ucmd.ctl.doctor.finding import Finding, ok
 from ucmd.ctl.status import JsonFlag, SocketOption
 from ucmd.ipc import control
+from ucmd.ipc.identity import PROBE
 from ucmd.ipc.text import printable
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
@@ -73,9 +74,12 @@ def _round_trip(socket: str | None) -> Finding:
 
     fix = "See the daemon's log. If clients hold all of DRAM, raise --dram or lower --hold-seconds."
     pool, keys = np.zeros((2, 64), np.uint8), [os.urandom(16)]
+    identity = {"engine": "ucmctl doctor", "role": PROBE}
     pool[0] = list(os.urandom(64))
     try:
-        with Client(socket, required=True, timeout=_PROBE_SECONDS, copy_threads=1) as client:
+        with Client(
+            socket, required=True, timeout=_PROBE_SECONDS, copy_threads=1, identity=identity
+        ) as client:
             kv = client.register(
                 f"{_PROBE_MODEL}@private:{os.urandom(16).hex()}", [pool], block_tokens=1
             )

@@ -86,7 +86,8 @@ def idle_engines(stats: Stats) -> list[Finding]:
 
 
 def _never_loads(name: str, copies: Stats, lookups: Stats) -> Iterator[Finding]:
-    if copies["loaded_blocks"] or not copies["stored_blocks"]:
+    # A prefill engine stores for a decoder, which may be on another host.
+    if copies["loaded_blocks"] or copies["stored_blocks"] == copies["essential_blocks"]:
         return
     if not lookups["lookups"]:
         why = "it has made no lookup"

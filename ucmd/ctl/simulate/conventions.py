@@ -1,6 +1,7 @@
 """What published traces leave unsaid: the length of their blocks, and what a turn continues."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -28,6 +29,27 @@ class BlockLengths:
         if not fitting or MOONCAKE_BLOCK_TOKENS in fitting:
             return MOONCAKE_BLOCK_TOKENS
         return max(fitting, key=self._fits.__getitem__)
+
+
+def requests_of_conversation(whole: dict[str, Any], number: int) -> Iterator[dict[str, Any]]:
+    """kv-cache-tester has an object for each conversation, with its subagents' inside it."""
+    is_local = whole.get("hash_id_scope", "local") == "local"
+    for request in whole["requests"]:
+        if isinstance(request, dict) and isinstance(request.get("requests"), list):
+            yield from requests_of_conversation({**whole, "requests": request["requests"]}, number)
+            continue
+        ids = request.get("hash_ids") if isinstance(request, dict) else None
+        if not isinstance(ids, list) or not isinstance(request.get("t", 0), int | float):
+            raise ValueError("each of its requests needs hash_ids, and t in seconds")
+        if is_local:
+            ids = [hash((number, each)) if isinstance(each, int | float) else each for each in ids]
+        yield {
+            "timestamp": 1000 * request.get("t", 0),
+            "block_tokens": whole.get("block_size"),
+            "input_length": request.get("in"),
+            "output_length": request.get("out"),
+            "hash_ids": ids,
+        }
 
 
 class _Turn(NamedTuple):

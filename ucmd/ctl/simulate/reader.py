@@ -1,98 +1,141 @@
 """Reads traces in Mooncake's format. docs/eviction.md lists the fields."""
 
-import gzip
-import io
-import json
-import zlib
-from typing import IO, Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import IO, Any
 
 from ucmd import _native
-from ucmd.ctl.simulate.conventions import MOONCAKE_BLOCK_TOKENS, BlockLengths, Sessions
+from ucmd.backends import host_memory
+from ucmd.ctl.simulate.conventions import (
+    MOONCAKE_BLOCK_TOKENS,
+    BlockLengths,
+    Sessions,
+    requests_of_conversation,
+)
+from ucmd.ctl.simulate.documents import Documents
 from ucmd.ipc.text import format_size
 
-_GZIP_MAGIC = b"\x1f\x8b"
-_MAX_LINE_BYTES = 32 << 20
 _MAX_MILLISECONDS = 9 * 10**12  # The native clock has 63 bits of nanoseconds.
 _MAX_REPLY_TOKENS = (1 << 32) - 1
+# The memory that a replay takes, with its tables as they double.
+_BYTES_PER_BLOCK, _BYTES_PER_UNIQUE_BLOCK, _BYTES_PER_REQUEST = 16, 256, 160
 
 
-class Trace(NamedTuple):
-    native: _native.Trace
-    block_tokens: int
-    block_sizes: set[int]  # Empty unless the trace gives them.
+class Trace:
+    """Gathers the requests of one file or of several."""
+
+    def __init__(self, use_sizes: bool) -> None:
+        self.native = _native.Trace()
+        # By `block_bytes`: each group's window and shards. Empty unless the trace gives sizes.
+        self.groups: dict[int, list[tuple[int, list[int]]]] = {}
+        self._use_sizes = use_sizes
+        self._block_tokens = self._conversations = 0
+        self._lacks_sizes = False
+        self._lengths, self._sessions = BlockLengths(), Sessions()
+        room = host_memory.cgroup_room_bytes()
+        self._memory = min(host_memory.available_bytes(), 1 << 62 if room is None else room)
+
+    @property
+    def block_tokens(self) -> int:
+        return self._block_tokens or self._lengths.likeliest()
+
+    def read(self, file: IO[bytes], name: str) -> None:
+        documents = Documents(file, name)
+        try:
+            for document in documents:
+                for request in self._requests_in(document):
+                    self._add(request)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{documents.place}: {error}") from None
+
+    def finish(self, name: str) -> None:
+        if not self.native.requested_blocks:
+            raise ValueError(f"{name} has no request for any block")
+        if self._conversations:  # Each is listed whole, and they all run side by side.
+            self.native.sort_by_time()
+
+    def _requests_in(self, document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if "hash_ids" in document or not isinstance(document.get("requests"), list):
+            yield document
+        else:
+            self._conversations += 1
+            yield from requests_of_conversation(document, self._conversations)
+
+    def _add(self, request: dict[str, Any]) -> None:
+        if not isinstance(request.get("hash_ids"), list):
+            raise ValueError("it needs hash_ids, a list of integers")
+        blocks = len(request["hash_ids"])
+        self._block_tokens = _count(request, "block_tokens", 1 << 20) or self._block_tokens
+        decoded = _count(request, "decoded_blocks", blocks)
+        decoded_tokens = decoded * (self._block_tokens or MOONCAKE_BLOCK_TOKENS)
+        reply = _reply_tokens(request) or min(decoded_tokens, _MAX_REPLY_TOKENS)
+        self._lengths.add(request.get("input_length"), blocks - decoded)
+        delay = _milliseconds(request, "delay") if "session_id" in request else 0
+        hash_ids, when = self._sessions.whole(request, _milliseconds(request, "timestamp"), delay)
+        if len(hash_ids) > _native.MAX_LOOKUP_KEYS:
+            raise ValueError(f"it has more than the limit of {_native.MAX_LOOKUP_KEYS:,} hash_ids")
+        self.native.add(
+            min(when, _MAX_MILLISECONDS),
+            _task(request),
+            self._size_of(request),
+            decoded,
+            hash_ids,
+            reply,
+            _count(request, "engine_blocks", len(hash_ids)),
+            _count(request, "computed_blocks", len(hash_ids)),
+        )
+        self._check_memory()
+
+    def _size_of(self, request: dict[str, Any]) -> int:
+        size = _count(request, "block_bytes", (1 << 32) - 1) if self._use_sizes else 0
+        self._lacks_sizes |= not size
+        if size and size not in self.groups:
+            self.groups[size] = _groups(request.get("groups") or [[0, [size]]])
+        if self._lacks_sizes and self.groups:
+            raise ValueError("block_bytes must be on every line or on none")
+        return size
+
+    def _check_memory(self) -> None:
+        native = self.native
+        needed = (
+            _BYTES_PER_BLOCK * native.requested_blocks
+            + _BYTES_PER_UNIQUE_BLOCK * native.unique_blocks
+            + _BYTES_PER_REQUEST * native.requests
+        )
+        if needed > self._memory:
+            raise ValueError(
+                f"a replay up to here would take all {format_size(self._memory)} of free memory; "
+                "give a shorter part of the trace"
+            )
 
 
-def read_trace(file: IO[bytes], name: str, use_sizes: bool = True) -> Trace:
-    buffered: io.BufferedReader[Any] = io.BufferedReader(file)
-    stream = gzip.open(buffered) if buffered.peek(2).startswith(_GZIP_MAGIC) else buffered  # noqa: SIM115
-    # Bytes that are not UTF-8 fail later, on their own line, or are part of a label.
-    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-    native = _native.Trace()
-    sizes: set[int] = set()
-    block_tokens, lengths, sessions = 0, BlockLengths(), Sessions()
-    number = 0
-    try:
-        while line := text.readline(_MAX_LINE_BYTES + 1):
-            number += 1
-            if len(line) > _MAX_LINE_BYTES:
-                raise ValueError(f"it is over the limit of {format_size(_MAX_LINE_BYTES)}")
-            if line.isspace():
-                continue
-            request = _parse(line)
-            block_tokens = _count(request, "block_tokens", 1 << 20) or block_tokens
-            size = _count(request, "block_bytes", _native.MAX_BLOCK_BYTES) if use_sizes else 0
-            sizes.add(size)
-            if 0 in sizes and len(sizes) > 1:
-                raise ValueError("block_bytes must be on every line or on none")
-            decoded = _count(request, "decoded_blocks", len(request["hash_ids"]))
-            decoded_tokens = decoded * (block_tokens or MOONCAKE_BLOCK_TOKENS)
-            reply = _reply_tokens(request) or min(decoded_tokens, _MAX_REPLY_TOKENS)
-            lengths.add(request.get("input_length"), len(request["hash_ids"]) - decoded)
-            delay = _milliseconds(request, "delay") if "session_id" in request else 0
-            hash_ids, when = sessions.whole(request, _milliseconds(request, "timestamp"), delay)
-            if len(hash_ids) > _native.MAX_LOOKUP_KEYS:
-                raise ValueError(
-                    f"it has more than the limit of {_native.MAX_LOOKUP_KEYS:,} hash_ids"
-                )
-            native.add(min(when, _MAX_MILLISECONDS), _task(request), size, decoded, hash_ids, reply)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{name}: the gzip data is damaged after line {number}: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"{name}, line {number}: {error}") from None
-    if not native.requested_blocks:
-        raise ValueError(f"{name} has no request for any block")
-    return Trace(native, block_tokens or lengths.likeliest(), sizes - {0})
-
-
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        request = json.loads(line)
-    except json.JSONDecodeError as error:
-        if "\0" in line:
-            raise ValueError("it is not UTF-8 text; save the trace as UTF-8") from None
-        problem = error.msg.removesuffix(" at")
-        where = f"{problem} at column {error.pos + 1}"
-        raise ValueError(f"it is not JSON ({where}); a trace has one request to a line") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(request, dict):
-        raise ValueError("it is not a JSON object; a trace has one request to a line")
-    if not isinstance(request.get("hash_ids"), list):
-        raise ValueError("it needs hash_ids, a list of integers")
-    return request
+def _groups(value: Any) -> list[tuple[int, list[int]]]:
+    with contextlib.suppress(TypeError, ValueError):
+        groups = [(window, list(shards)) for window, shards in value]
+        numbers = [each for window, shards in groups for each in (window, *shards)]
+        if (
+            all(type(each) is int and 0 <= each < 1 << 32 for each in numbers)
+            and all(any(shards) for _, shards in groups)
+            and len(groups) <= _native.MAX_GROUPS
+        ):
+            return groups
+    raise ValueError("groups must be a list of [window, [bytes in each shard]]")
 
 
 def _count(request: dict[str, Any], field: str, most: int) -> int:
     value = request.get(field)
     if value is None:
         return 0
-    if type(value) is not int or not 0 <= value <= most:
+    if type(value) not in (int, float) or not 0 <= value <= most or value % 1:
         raise ValueError(f"{field} must be an integer from 0 to {most:,}, not {value!r:.40}")
-    return value
+    return int(value)
 
 
 def _milliseconds(request: dict[str, Any], field: str) -> float:
-    value = 0 if request.get(field) is None else request[field]
+    value: Any = request.get(field) or 0
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)
     if type(value) not in (int, float) or not 0 <= value <= _MAX_MILLISECONDS:
         raise ValueError(f"{field} must be a number of milliseconds, not {value!r:.40}")
     return float(value)

@@ -18,12 +18,14 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 class Results(NamedTuple):
     arenas: Sequence[Arena]
     hit_ratios: Mapping[str, Sequence[float]]  # For each policy, one per arena.
+    engine_ratio: float  # The share of all blocks that the engines had, and did not ask for.
 
 
 def as_json(results: Results) -> str:
     rows = [
         {"policy": policy, "capacity_blocks": arena.blocks, "hit_ratio": ratio}
         | ({"capacity_bytes": arena.size} if arena.size else {})
+        | ({"engine_hit_ratio": results.engine_ratio} if results.engine_ratio else {})
         for policy, ratios in results.hit_ratios.items()
         for arena, ratio in zip(results.arenas, ratios, strict=True)
     ]

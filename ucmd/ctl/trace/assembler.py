@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ucmd.ipc.keys import BlockHashes
@@ -25,6 +25,8 @@ class Request:
     task: str = ""
     number: int = 0  # The daemon's id for it, if it was looked up.
     engine_blocks: int = 0
+    computed_blocks: int = 0  # The prompt's last, which its engine would not have loaded.
+    groups: list[Any] = field(default_factory=list)
     reply_tokens: int = 0
     stored: bool = False  # Its store has reached the end of its prompt.
 
@@ -60,6 +62,7 @@ class Assembler:
             request = self._begin(note, ids)
             request.task = note["task"].decode(errors="replace")
             request.number, request.engine_blocks = note["request"], note["engine_keys"]
+            request.computed_blocks = max(len(ids) - note["loadable_keys"], 0)
             self._by_number[request.number] = request
         elif note["kind"] == "load":
             loading = self._ending_before(ids[0])
@@ -103,6 +106,7 @@ class Assembler:
             parent = self._parents[parent]
         looked_up = note["kind"] != "store"
         request = Request(note["seconds"], note["namespace"], note["block_bytes"], looked_up, [])
+        request.groups = note["groups"]
         self._open.append(request)
         self._extend(request, head[::-1] + ids)
         return request

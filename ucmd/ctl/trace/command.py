@@ -148,5 +148,7 @@ class _Recording:
             "block_bytes": request.block_bytes,
             "decoded_blocks": request.decoded_blocks,
             **({"engine_blocks": request.engine_blocks} if request.engine_blocks else {}),
+            **({"computed_blocks": request.computed_blocks} if request.computed_blocks else {}),
+            **({"groups": request.groups} if request.groups else {}),
             "hash_ids": request.ids,
         }

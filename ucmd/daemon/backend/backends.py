@@ -1,13 +1,16 @@
 """All the drives and shared stores of a daemon, taken together."""
 
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from ucmd import _native
 from ucmd.daemon.backend.backend import POLL_SECONDS, Backend, Host
 from ucmd.daemon.backend.drive import Drive
 from ucmd.daemon.backend.store import Store
 from ucmd.daemon.backend.write_budget import WriteBudget
+from ucmd.daemon.cache_settings import cache_settings
 from ucmd.daemon.config import Config
 
 _RECOVERY_SECONDS = 5.0  # How long a flush waits for a backend that has just had a fault.
@@ -16,19 +19,87 @@ _EXIT_SECONDS = 2.0
 
 
 class Backends:
-    def __init__(self, config: Config, host: Host) -> None:
+    """Its lists are replaced and never changed, so any thread may go through them."""
+
+    def __init__(self, host: Host) -> None:
+        self.drives: list[Drive] = []
+        self.stores: list[Store] = []
+        self._host = host
         self._rings = host.rings
-        self.drives = [
-            Drive(number, spec, host, WriteBudget(config.ssd_writes_per_day), config.ssd_compress)
-            for number, spec in enumerate(config.ssd)
+        self._retired: list[Backend] = []  # A hung worker keeps its number.
+        self._drive_numbers = 0  # How many have ever been in use at once.
+        self._settings: tuple[Config, int] | None = None
+        self._changing = threading.Lock()
+
+    @property
+    def all(self) -> list[Backend]:
+        return [*self.drives, *self.stores]
+
+    def follow(self, config: Config, dram_bytes: int) -> None:
+        """Adds and removes backends, and gives the cache its settings. The others serve on."""
+        with self._changing:
+            wanted = {(spec.location, spec.size, config.ssd_compress) for spec in config.ssd}
+            self._replace(
+                config,
+                dram_bytes,
+                [d for d in self.drives if (d.name, d.spec.size, d.compress) in wanted],
+                [store for store in self.stores if store.url in config.store],
+            )
+
+    def reopen_registered_stores(self) -> None:
+        """After a resize, what such a store has registered is no longer the arena."""
+        with self._changing:
+            if self._settings and any(store.registers for store in self.stores):
+                others = [store for store in self.stores if not store.registers]
+                self._replace(*self._settings, self.drives, others)
+
+    def _replace(
+        self, config: Config, dram_bytes: int, drives: list[Drive], stores: list[Store]
+    ) -> None:
+        """Keeps these, and starts whatever else the settings have."""
+        leaving = [backend for backend in self.all if backend not in (*drives, *stores)]
+        self.drives, self.stores = drives, stores
+        for backend in leaving:
+            backend.retire()
+        self._retired = [b for b in (*self._retired, *leaving) if not b.supervisor.has_ended()]
+        if leaving:
+            self._configure(config, dram_bytes, drives, stores)
+        taken = {backend.number for backend in (*self.all, *self._retired)}
+        free = [n for n in range(_native.FIRST_STORE + _native.MAX_STORES) if n not in taken]
+        specs = [s for s in config.ssd if all(s.location != drive.name for drive in drives)]
+        urls = [url for url in config.store if all(url != store.url for store in stores)]
+        drive_numbers = [n for n in free if n < _native.FIRST_STORE]
+        store_numbers = free[len(drive_numbers) :]
+        if len(specs) > len(drive_numbers) or len(urls) > len(store_numbers):
+            raise OSError("too many that were removed have yet to stop")
+        budget, compress = config.ssd_writes_per_day, config.ssd_compress
+        new_drives = [
+            Drive(number, spec, self._host, WriteBudget(budget), compress)
+            for number, spec in zip(drive_numbers, specs, strict=False)
         ]
-        self.stores = [
-            Store(number, url, host, config.store_wait)
-            for number, url in enumerate(config.store, start=len(self.drives))
+        new_stores = [
+            Store(number, url, self._host, config.store_wait)
+            for number, url in zip(store_numbers, urls, strict=False)
         ]
-        self.all: list[Backend] = [*self.drives, *self.stores]
-        for backend in self.all:
-            backend.supervisor.start()
+        self._configure(config, dram_bytes, drives + new_drives, stores + new_stores)
+        self.drives, self.stores = drives + new_drives, stores + new_stores
+        self._settings = config, dram_bytes
+        for drive in drives:
+            drive.set_budget(budget)
+        for store in stores:
+            store.stall_seconds = config.store_wait
+        for backend in (*new_drives, *new_stores):
+            backend.start()
+
+    def _configure(
+        self, config: Config, dram_bytes: int, drives: list[Drive], stores: list[Store]
+    ) -> None:
+        sizes = {drive.number: drive.spec.size for drive in drives}
+        self._drive_numbers = max(self._drive_numbers, max(sizes, default=-1) + 1)
+        drive_bytes = [sizes.get(number, 0) for number in range(self._drive_numbers)]
+        numbers = [store.number for store in stores]
+        with cache_settings(config, dram_bytes, drive_bytes, numbers) as settings:
+            self._rings.configure(settings)
 
     def await_drives(self, seconds: float) -> None:
         """One that takes longer to open joins when it is ready."""
@@ -67,9 +138,9 @@ class Backends:
             raise failures[0]
 
     def describe_drives(self) -> dict[str, Any]:
-        if not self.drives:
+        if not (present := self.drives):
             return {"capacity_bytes": 0, "used_bytes": 0, "blocks": 0, "drives": []}
-        drives, queue = [drive.describe() for drive in self.drives], self.drives[0].stats()
+        drives, queue = [drive.describe() for drive in present], present[0].stats()
         totals = ("capacity_bytes", "read_bytes", "written_bytes", "damaged_entries")
         return {
             **self._rings.drives_stats(),

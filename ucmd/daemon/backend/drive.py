@@ -10,7 +10,7 @@ from typing import Any
 
 from ucmd import _native
 from ucmd.backends.ssd.directory import DriveSpec, lock_directory
-from ucmd.daemon.backend.backend import POLL_SECONDS, STALL_SECONDS, Backend, Host
+from ucmd.daemon.backend.backend import POLL_SECONDS, STALL_SECONDS, Backend, Doomed, Host
 from ucmd.daemon.backend.jobs import Jobs, Refused
 from ucmd.daemon.backend.write_budget import Row, WriteBudget
 from ucmd.ipc.text import format_size, printable
@@ -29,15 +29,16 @@ class Drive(Backend):
         self, number: int, spec: DriveSpec, host: Host, budget: WriteBudget, compress: bool
     ) -> None:
         super().__init__(number, spec.location, host, STALL_SECONDS)
-        self._spec = spec
+        self.spec = spec
         self._budget = budget
-        self._compress = compress
+        self.compress = compress
         self._saving = threading.Lock()
         self._lock = contextlib.ExitStack()
         self._unsaved: list[Row] = []
         self._failed_checks = 0
         self._crashed = False
         self._tried = False
+        self._wiped_at: int | None = None  # Its count of freed pages then.
 
     def describe(self) -> dict[str, Any]:
         stats, state = self.stats(), self.health.state
@@ -47,9 +48,23 @@ class Drive(Backend):
             if state == "serving" and not stats["write_allowance"]
             else state,
             "error": self.health.error,
-            "capacity_bytes": 0 if state == "failed" else self._spec.size,
+            "capacity_bytes": 0 if state == "failed" else self.spec.size,
             **{name: stats[name] for name in _COUNTS},
         }
+
+    def set_budget(self, bytes_per_day: int | None) -> None:
+        if bytes_per_day != self._budget.bytes_per_day:
+            self._budget.bytes_per_day = bytes_per_day
+            self._rings.allow_writes(self.number, self._budget.left())
+
+    def retire(self) -> None:
+        """Its files stay, so its blocks hit again if it is added back."""
+        with contextlib.suppress(OSError), self.health.writes_held():
+            if jobs := self._jobs:
+                self._await_running_jobs(jobs)
+            self.save(sync=False)
+        super().retire()
+        self._rings.forget_drive(self.number)
 
     def is_opening(self) -> bool:
         """A damaged index takes a second worker."""
@@ -82,11 +97,11 @@ class Drive(Backend):
         with self._saving:
             try:
                 rows = self._budget.spend(self.stats()["written_bytes"])
-                self._unsaved += rows + self._rings.take_changes(self._number)
+                self._unsaved += rows + self._rings.take_changes(self.number)
                 while self._unsaved:
                     jobs.call("save", rows=self._unsaved)
                     full = len(self._unsaved) >= _native.ROWS_PER_BATCH
-                    self._unsaved = self._rings.take_changes(self._number) if full else []
+                    self._unsaved = self._rings.take_changes(self.number) if full else []
             except Refused as error:
                 self.health.wrote("index", str(error))
                 raise
@@ -94,13 +109,13 @@ class Drive(Backend):
 
     def _open(self, jobs: Jobs) -> str:
         # The daemon holds this, so that a worker that is stuck cannot refuse the next one's start.
-        self._lock.callback(os.close, lock_directory(self._spec))
+        self._lock.callback(os.close, lock_directory(self.spec))
         # LMDB is what can crash a drive's worker, and it does so on a damaged file.
         jobs.call(
             "open_drive",
-            location=os.fsencode(self._spec.location),
-            size=self._spec.size,
-            compress=self._compress,
+            location=os.fsencode(self.spec.location),
+            size=self.spec.size,
+            compress=self.compress,
             new_index=self._crashed,
         )
         replaced, self._crashed, self._failed_checks = self._crashed, False, 0
@@ -110,18 +125,18 @@ class Drive(Backend):
         try:
             jobs.call("rows", self._restore)
         finally:
-            surplus = self._rings.end_restore(self._number)
+            surplus = self._rings.end_restore(self.number)
         name = printable(self.name)
         if replaced:
             log.warning("the index in %s is damaged; starting a new one", name)
         if surplus:
             log.warning("%s loses %d blocks, for its index would not fit in memory", name, surplus)
         self._budget.start_new_day()
-        self._rings.allow_writes(self._number, self._budget.left())
-        return f"serving {format_size(self._spec.size)} in {self.name}"
+        self._rings.allow_writes(self.number, self._budget.left())
+        return f"serving {format_size(self.spec.size)} in {self.name}"
 
     def _restore(self, rows: list[Row]) -> None:
-        self._rings.restore(self._number, rows)
+        self._rings.restore(self.number, rows)
         self._budget.restore(rows[-1])
 
     def _upkeep(self, jobs: Jobs) -> None:
@@ -135,28 +150,34 @@ class Drive(Backend):
             if self._failed_checks == _FAILED_CHECKS_TO_FAIL:
                 raise
         if self._budget.start_new_day():
-            self._rings.allow_writes(self._number, self._budget.left())
+            self._rings.allow_writes(self.number, self._budget.left())
 
-    def _erase(self, jobs: Jobs, digests: set[bytes | None], entries: Sequence[bytes]) -> None:
+    def _erase(self, jobs: Jobs, doomed: Doomed, entries: Sequence[bytes]) -> None:
         """Blocks that were evicted earlier left their bytes too, so it wipes all free space."""
+        if doomed.cutoff and self._rings.drive_releases(self.number) == self._wiped_at:
+            return
         with self.health.writes_held():
-            packed = None if None in digests else b"".join(filter(None, digests))
-            self._rings.evict_from_drive(self._number, packed)
+            packed = None if None in doomed.digests else doomed.packed_digests()
+            if doomed.digests or doomed.salts:
+                self._rings.evict_from_drive(self.number, packed, list(doomed.salts))
             self._await_running_jobs(jobs)
+            releases = self._rings.drive_releases(self.number)
             try:
                 self._save(jobs)
                 offset = 0
-                while ranges := self._rings.free_ranges(self._number, offset):
+                while ranges := self._rings.free_ranges(self.number, offset):
                     jobs.call("erase", ranges=ranges)
                     offset = sum(ranges[-1])
                 jobs.call("sync")
+                self._wiped_at = releases
             except Refused as error:  # Unlike a store that may not be written, a drive should mend.
                 raise OSError(str(error)) from None
 
     def _on_exit(self, crashed: bool) -> None:
         super()._on_exit(crashed)
+        self._wiped_at = None
         self._lock.close()  # So that a drive that has failed can be unmounted.
         self._tried |= self._crashed or not crashed
         self._crashed |= crashed
         if not self.supervisor.closed:
-            self._rings.forget_drive(self._number)  # The next worker may find another drive there.
+            self._rings.forget_drive(self.number)  # The next worker may find another drive there.

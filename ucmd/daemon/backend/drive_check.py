@@ -7,13 +7,24 @@ import time
 from collections.abc import Sequence
 
 from ucmd.backends.arena_plan import StartError
-from ucmd.backends.ssd.directory import DriveRefused, DriveSpec, lock_directory
+from ucmd.backends.ssd.directory import DriveRefused, DriveSpec, check_shrinkage, lock_directory
 
 _ANSWER_SECONDS = 3.0
 
 
-def check_drives(specs: Sequence[DriveSpec]) -> None:
-    """A drive that is broken or hung refuses nothing. It is checked again as it opens."""
+def check_changed_drives(old: Sequence[DriveSpec], new: Sequence[DriveSpec]) -> None:
+    """For a reload. A new path that does not open is a slip, which must not cost the old one."""
+    sizes = {spec.location: spec.size for spec in old}
+    for spec in new:
+        try:
+            check_shrinkage(spec, sizes.get(spec.location, 0))
+        except DriveRefused as error:
+            raise StartError(f"cannot use {spec.location}: {error}") from None
+    check_drives([spec for spec in new if spec.location not in sizes], must_open=True)
+
+
+def check_drives(specs: Sequence[DriveSpec], must_open: bool = False) -> None:
+    """By default one that is broken or hung refuses nothing. It is checked again as it opens."""
     refusals: list[str] = []
     finished = threading.Event()
 
@@ -23,8 +34,9 @@ def check_drives(specs: Sequence[DriveSpec]) -> None:
                 claims.callback(os.close, lock_directory(spec))
             except DriveRefused as error:
                 refusals.append(f"cannot use {spec.location}: {error}")
-            except OSError:
-                pass
+            except OSError as error:
+                if must_open:
+                    refusals.append(f"cannot use {spec.location}: {error.strerror}")
             answered.set()
             finished.wait()  # All are held at once, so two paths to one directory collide.
 
@@ -32,8 +44,9 @@ def check_drives(specs: Sequence[DriveSpec]) -> None:
     for spec, answered in zip(specs, answers, strict=True):
         threading.Thread(target=claim, args=(spec, answered), daemon=True).start()
     deadline = time.monotonic() + _ANSWER_SECONDS
-    for answered in answers:
-        answered.wait(deadline - time.monotonic())
+    for spec, answered in zip(specs, answers, strict=True):
+        if not answered.wait(deadline - time.monotonic()) and must_open:
+            refusals.append(f"cannot use {spec.location}: it does not answer")
     finished.set()
     if refusals:
         raise StartError(refusals[0])

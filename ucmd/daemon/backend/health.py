@@ -21,6 +21,7 @@ class Health:
     - `stalled`: jobs have had no answer for a while. New ones pass it by until one comes.
     - `read-only`: a write failed. Writes are tried again, after longer and longer pauses.
     - `failed`: its worker is being replaced, until one opens it.
+    - `removed`: a reload has ended its use.
     """
 
     def __init__(self, name: str, set_service: Callable[[bool, bool, bool], None]) -> None:
@@ -47,6 +48,8 @@ class Health:
 
     def opened(self, line: str) -> None:
         with self._change():
+            if self.state == "removed":
+                return
             log.info("%s", printable(line))
             self._open, self._stalled, self._pause, self._retry_at = True, (False, False), 0, 0
             self._write_errors.clear()
@@ -57,6 +60,11 @@ class Health:
                 log.warning("not using %s: %s; %s", self._name, printable(reason), advice)
             self._open, self._asked_until, self.error = False, 0, reason
             self._enter("failed")
+
+    def removed(self) -> None:
+        with self._change():
+            self._open, self._asked_until = False, 0
+            self._enter("removed")
 
     def watch(self, reads_stalled: bool, writes_stalled: bool) -> None:
         """Call it often, since it also ends pauses."""

@@ -16,14 +16,15 @@ class WriteBudget:
     """It reads the date once. So setting the clock on, or back, never starts a new day."""
 
     def __init__(self, bytes_per_day: int | None) -> None:
-        self._limit = _UNLIMITED if bytes_per_day is None else bytes_per_day
+        self.bytes_per_day = bytes_per_day
         self._booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         self._day = 0
         self._spent = 0
         self._seen = 0
 
     def left(self) -> int:
-        return max(self._limit - self._spent, 0)
+        limit = _UNLIMITED if self.bytes_per_day is None else self.bytes_per_day
+        return max(limit - self._spent, 0)
 
     def restore(self, row: Row) -> None:
         if row[0] == _KEY and len(row[1]) == _VALUE.size:

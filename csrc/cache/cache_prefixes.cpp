@@ -1,0 +1,110 @@
+// The part of Cache that says where a prefix is, brings it into DRAM, and keeps it there.
+
+#include "cache/cache.h"
+
+namespace ucmd {
+namespace {
+
+constexpr uint64_t kPrefetchedShare = 2;  // Of DRAM, for one prefix.
+constexpr size_t kMaxWishes = 4096;       // In one call.
+
+}  // namespace
+
+std::vector<Whereabouts> Cache::locate(Attachment& client, const Request& request,
+                                       std::span<const Hash> keys) {
+  const Namespace& space = space_of(client, request);
+  evict_expired(space, keys);
+  const size_t length = matcher_.run(space, keys, {});
+  std::vector<Whereabouts> slowest(length, Whereabouts::kHbm);
+  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
+    for (size_t at = 0; at < length; ++at) {
+      const Whereabouts found = whereabouts(space, group, keys[at]);
+      const bool needed = at >= window_start(space.spec.groups[group], length);
+      if (needed || space.spec.groups.size() == 1) slowest[at] = std::max(slowest[at], found);
+    }
+  }
+  return slowest;
+}
+
+Whereabouts Cache::whereabouts(const Namespace& space, size_t group, const Hash& key) {
+  auto is_whole_in = [&](const Tier& tier) {
+    const BlockId block = tier.index().find(space.first_group + group, key);
+    return block != kNone && tier.index()[block].shards == space.shards_needed[group];
+  };
+  if (is_whole_in(dram())) {
+    for (uint32_t pools = serving_pools_; pools != 0; pools &= pools - 1) {
+      if (is_whole_in(*tiers_[std::countr_zero(pools)])) return Whereabouts::kHbm;
+    }
+    return Whereabouts::kDram;
+  }
+  const BackendId backend = tiering_ ? tiering_->at.locate(space, group, key) : kNowhere;
+  if (backend == kNowhere) return Whereabouts::kUnneeded;
+  return Backends::is_drive(backend) ? Whereabouts::kSsd : Whereabouts::kStore;
+}
+
+Reply Cache::prefetch(Attachment& client, const Request& request, std::span<const Hash> keys,
+                      Time now) {
+  const Namespace& space = space_of(client, request);
+  const auto& groups = space.spec.groups;
+  evict_expired(space, keys);
+  size_t length = matcher_.run(space, keys, {});
+  uint64_t position_bytes = 0;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (groups[group].window == 0) position_bytes += dram().padded(space.group_bytes[group]);
+  }
+  // A longer prefix would evict its own head as it came.
+  const uint64_t most = dram().capacity_bytes() / kPrefetchedShare / std::max(position_bytes, 1ul);
+  size_t in_dram = length, wishes = 0;
+  std::vector<BlockId> present;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const size_t first = present.size();
+    for (size_t at = window_start(groups[group], length); at < length; ++at) {
+      const BlockId block = dram().index().find(space.first_group + group, keys[at]);
+      if (block != kNone && dram().index()[block].shards == space.shards_needed[group]) {
+        present.push_back(block);
+        continue;
+      }
+      in_dram = space.spec.windowed() ? 0 : std::min(in_dram, at);
+      if (wishes == kMaxWishes || (at >= most && groups[group].window == 0)) break;
+      wishes += tiering_->reader.want(space, group, keys[at], at > 0 ? &keys[at - 1] : nullptr,
+                                      Reader::kPrefetch, now);
+    }
+    dram().policy().used(std::span(present).subspan(first));
+  }
+  // No load will come for them, and only so much may await one.
+  if (wishes > 0) {
+    for (const BlockId block : present) tiering_->reader.let_go(block);
+  }
+  return {.verdict = wishes > 0 ? Verdict::kPending : Verdict::kEnd,
+          .count = static_cast<uint32_t>(in_dram),
+          .present = static_cast<uint32_t>(present.size())};
+}
+
+uint32_t Cache::pin(Attachment& client, const Request& request, std::span<const Hash> keys,
+                    Time now) {
+  const Namespace& space = space_of(client, request);
+  if (request.pin_milliseconds == 0) return pins_.unpin(PinnedPrefixes::id_of(space, keys));
+  if (is_purging(space, request.salt)) return 0;
+  const uint64_t until = wall_milliseconds() + request.pin_milliseconds;
+  const size_t count = pins_.pin(space, keys, request.salt, until);
+  if (tiering_) prefetch(client, request, keys.first(count), now);
+  return count;
+}
+
+// A sweep removes blocks before they are too old. This is for when it has not come in time.
+void Cache::evict_expired(const Namespace& space, std::span<const Hash> keys) {
+  if (!namespaces_.retention.sweep_is_late()) return;
+  for (Tier* tier : {&dram(), drives() ? &drives()->tier : nullptr}) {
+    for (size_t group = 0; tier && group < space.spec.groups.size(); ++group) {
+      for (const Hash& key : keys) {
+        const BlockId block = tier->index().find(space.first_group + group, key);
+        if (block == kNone) continue;
+        if (tier->has_refused(tier->index()[block].first_entry, namespaces_.retention)) {
+          tier->evict(block);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace ucmd
