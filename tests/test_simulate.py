@@ -2,7 +2,9 @@
 
 import codecs
 import gzip
+import itertools
 import json
+import random
 import sys
 
 import pytest
@@ -217,6 +219,20 @@ def test_a_hit_needs_its_windows_and_they_take_room(tmp_path):
     few, many = rows(*flags, "80,480")
     assert few["hit_ratio"] < 0.1
     assert many["hit_ratio"] == 2 / 3
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_the_policy_learns_from_windows_that_it_evicted_too_soon(tmp_path, window):
+    choose, prompts, ids = random.Random(0), [], itertools.count()
+    for _ in range(1000):
+        fitting = [each for each in prompts[-24:] if len(each) < 8]
+        head = choose.choice(fitting) if fitting and choose.random() < 0.7 else []
+        prompts.append(head + [next(ids) for _ in range(choose.randint(1, 2))])
+    sizes = {"block_bytes": 2 << 16, "groups": [[window, [1 << 16]], [0, [1 << 16]]]}
+    path = write_trace(tmp_path / "t", [{"hash_ids": each, **sizes} for each in prompts])
+    lru, adaptive = rows(path, "--policy", "lru,adaptive", "--capacity", "2M")
+    # This traffic is LRU's best case. A policy that gives up on windows hits next to nothing.
+    assert adaptive["hit_ratio"] > 0.7 * lru["hit_ratio"] > 0.1
 
 
 @pytest.mark.parametrize(

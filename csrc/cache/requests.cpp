@@ -72,12 +72,10 @@ OpenRequest* Requests::looked_up(const Namespace& space, const Request& message,
     if (matcher.present() > 0) remember_end(space, keys[matcher.present() - 1]);
 
     for (size_t group = 0; group < space.spec.groups.size(); ++group) {
-      const size_t window = std::min<size_t>(space.spec.groups[group].window, longest);
       if (space.spec.groups[group].window == 0) {
         announce(space, group, keys, matcher.prefix(group), now);
-      } else if (window > 0) {
-        announce(space, group, keys.first(start + longest).last(window),
-                 matcher.hits(group).last(window), now);
+      } else {
+        announce_windows(space, group, keys, matcher, now);
       }
     }
     if (request->named) {
@@ -111,6 +109,21 @@ void Requests::announce(const Namespace& space, size_t group, std::span<const Ha
                         .now = now};
   dram_.policy().requested(stretch);
   tell_drives(stretch);
+}
+
+// The window of the hit, and the one that would have served all that full attention has. A policy
+// that heard only of hits would never learn that it evicts windows too soon.
+void Requests::announce_windows(const Namespace& space, size_t group, std::span<const Hash> keys,
+                                const Matcher& matcher, Time now) {
+  const GroupSpec& spec = space.spec.groups[group];
+  const size_t hit = matcher.start() + matcher.longest();
+  const size_t wanted = std::max(hit, std::min<size_t>(matcher.present(), matcher.limit()));
+  size_t begin = window_start(spec, hit);
+  if (hit < window_start(spec, wanted)) {
+    if (hit > 0) announce(space, group, keys.first(hit).subspan(begin), {}, now);
+    begin = window_start(spec, wanted);
+  }
+  if (wanted > 0) announce(space, group, keys.first(wanted).subspan(begin), {}, now);
 }
 
 void Requests::tell_drives(Stretch stretch) {

@@ -54,6 +54,8 @@ class Requests {
  private:
   void announce(const Namespace& space, size_t group, std::span<const Hash> keys,
                 std::span<const BlockId> known, Time now);
+  void announce_windows(const Namespace& space, size_t group, std::span<const Hash> keys,
+                        const Matcher& matcher, Time now);
   void tell_drives(Stretch stretch);
   void label(const Namespace& space, OpenRequest& request);
   // Has a request judged again if its refusal is old, or if there is now room for all of it.

@@ -166,7 +166,7 @@ VARIABLES = Effects(
                 EXA_API_KEY HF_HUB_DISABLE_XET MOONCAKE_*
             """,
             # Logs, checks, paths and addresses; the API server and the sampler; scheduling, memory
-            # and the transport of bytes; speculation, which is refused.
+            # and the transport of bytes; speculation, which leaves the target's KV as it is.
             "SGLANG_": """
                 *_CACHE_DIR *_DEBUG *_DEBUG_LOG *_MAX_DISPATCH_TOKENS_PER_RANK *_PORT
                 *_REASONING_EFFORT *_TIMEOUT *_WORKERS ADMIN_API_KEY

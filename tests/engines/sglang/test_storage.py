@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from engines.sglang.server import Server, hicache
 from support.daemon import Daemon, eventually
 
 TOLERANCE = 1e-4
+# SGLang 0.5 keeps this model's sliding-window layers in the pool of full attention.
+WINDOW_PAGES = 0 if version("sglang").startswith("0.") else 3
 
 
 @contextlib.contextmanager
@@ -63,7 +66,7 @@ def check_hit_and_control(daemon, first, second, blocks):
 
 
 def test_a_second_server_matches_a_cold_run_and_zeroed_blocks_do_not(host):
-    check_hit_and_control(*host, blocks=12 + 3)
+    check_hit_and_control(*host, blocks=12 + WINDOW_PAGES)
 
 
 def test_salts_pins_and_staying_out(host):
@@ -72,7 +75,7 @@ def test_salts_pins_and_staying_out(host):
 
 def test_a_salt_keeps_a_request_apart_and_a_dead_daemon_fails_none(host):
     daemon, first, second = host
-    cold = saved(daemon, first, prompt(70, 1), 4 + 3)
+    cold = saved(daemon, first, prompt(70, 1), 4 + WINDOW_PAGES)
     assert second.generate(prompt(70, 1), cache_salt="other").cached == 0
     daemon.process.kill()
     daemon.process.wait()
@@ -85,7 +88,7 @@ def test_a_salt_keeps_a_request_apart_and_a_dead_daemon_fails_none(host):
 
 def test_updated_weights_get_no_old_blocks(host, tmp_path):
     daemon, first, second = host
-    old = saved(daemon, first, prompt(70, 2), 4 + 3)
+    old = saved(daemon, first, prompt(70, 2), 4 + WINDOW_PAGES)
     path = save_model(tmp_path, "olmo3", seed=1, **SLIDING)
     second.post("update_weights_from_disk", model_path=path, flush_cache=False)
     new = second.generate(prompt(70, 2))

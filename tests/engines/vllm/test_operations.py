@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from engines.vllm.engine import agree, counters, finish_saves, generate, reset
+from engines.vllm.engine import agree, connector, counters, finish_saves, generate, reset
 from engines.vllm.host import Host
 from engines.vllm.models import save_model, tokens
 from support.config_file import ConfigFile
@@ -23,7 +23,7 @@ def served(tmp_path_factory):
     with Host(None, ["--config", file.path]) as host:
         # 4 KiB of KV for each token, and little to compute.
         model = save_model("full", folder / "model", num_key_value_heads=4, head_dim=64)
-        yield file, host, host.start(model)
+        yield file, host, host.start(model, kv_transfer_config=connector(fixed_weights=True))
 
 
 def forgetting(engine, prompt, **options):
@@ -114,7 +114,8 @@ def test_the_engines_log_tells_of_a_late_daemon(host, tmp_path, fresh):
     host.daemon.start()
     eventually(lambda: "attached to the ucmd daemon" in engine.log())
     lines = [line for line in engine.log().splitlines() if "ucmd daemon" in line]
-    assert [line.split()[0] for line in lines[:: len(lines) - 1]] == ["WARNING", "INFO"]
+    assert " WARNING " in lines[0]
+    assert " INFO " in lines[-1]
 
 
 def test_a_models_size_is_what_its_engine_stores(pair, fresh):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from engines.vllm.engine import reset
+from engines.vllm.engine import connector, reset
 from engines.vllm.host import Host
 from engines.vllm.models import KINDS, save_model, tokens
 from support.daemon import UCMCTL, eventually
@@ -41,7 +41,8 @@ def test_one_trace_predicts_three_sizes_within_two_points(kind, sizes):
     with Host(None) as host:
         model, trace, daemon = host.directory / "model", host.directory / "trace", host.daemon
         pool = KINDS[kind].small_pool
-        engine = host.start(save_model(kind, model), num_gpu_blocks_override=pool)
+        settings = {"kv_transfer_config": connector(fixed_weights=True)}
+        engine = host.start(save_model(kind, model), num_gpu_blocks_override=pool, **settings)
         live = []
         for size in sizes:
             daemon.end()
