@@ -119,14 +119,17 @@ std::shared_ptr<Copier> packed_copier(nb::callable callback) {
 
 void bind_descriptions(nb::module_& module) {
   nb::class_<SpaceHandle>(module, "NamespaceSpec")
-      .def("__init__", [](SpaceHandle* self, nb::handle digest,
-                          const std::vector<std::pair<uint32_t, std::vector<uint32_t>>>& groups,
-                          const nb::bytes& description) {
-        NamespaceSpec spec{key_from(digest), {}, {description.c_str(), description.size()}};
-        for (const auto& [window, shard_bytes] : groups)
-          spec.groups.push_back({window, shard_bytes});
-        new (self) SpaceHandle{std::make_shared<NamespaceSpec>(std::move(spec))};
-      });
+      .def("__init__",
+           [](SpaceHandle* self, nb::handle digest,
+              const std::vector<std::pair<uint32_t, std::vector<uint32_t>>>& groups,
+              const nb::bytes& description) {
+             NamespaceSpec spec{key_from(digest), {}, {description.c_str(), description.size()}};
+             for (const auto& [window, shard_bytes] : groups)
+               spec.groups.push_back({window, shard_bytes});
+             new (self) SpaceHandle{std::make_shared<NamespaceSpec>(std::move(spec))};
+           })
+      .def_prop_ro("digest",
+                   [](const SpaceHandle& self) { return nb::bytes(&self->digest, sizeof(Hash)); });
 
   nb::class_<Handle<const Layout>>(module, "Layout")
       .def("__init__",

@@ -192,6 +192,7 @@ void bind_server(nb::module_& module) {
 
   nb::class_<RingServer> server(module, "RingServer");
   bind_tiering(module, server);
+  bind_change_feed(module, server);
   bind_erasure(module);
   nb::class_<CacheSettings>(module, "CacheSettings")
       .def("__init__", [](CacheSettings* self, double hold_seconds, bool may_decline,

@@ -12,6 +12,7 @@ inline std::vector<Hash> to_digests(const nb::bytes& packed) {
 }
 // Adds the methods that serve the backends.
 void bind_tiering(nb::module_& module, nb::class_<RingServer>& server);
+void bind_change_feed(nb::module_& module, nb::class_<RingServer>& server);
 void bind_erasure(nb::module_& module);
 
 }  // namespace ucmd::bindings

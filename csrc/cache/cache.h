@@ -16,6 +16,8 @@
 
 namespace ucmd {
 
+inline constexpr uint8_t kInDram = 1, kOnSsd = 2;
+
 // A lookup's is the daemon's time to answer. A transfer's is from a batch's grant to its commit.
 struct Latencies {
   Histogram lookup;
@@ -106,6 +108,9 @@ class Cache {
                                   std::span<const Hash> keys);
   Reply prefetch(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
   uint32_t pin(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
+  // For each key, kInDram and kOnSsd if that tier has the block in every shard. Windows count only
+  // for a model with no full attention.
+  std::vector<uint8_t> tiers_of(const Hash& digest, std::span<const Hash> keys);
   // Call before reading the traffic.
   void count_open_requests() { requests_.count_all(); }
   // Serves a kAcquire or a kReserve.

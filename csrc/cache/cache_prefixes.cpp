@@ -42,6 +42,27 @@ Whereabouts Cache::whereabouts(const Namespace& space, size_t group, const Hash&
   return Backends::is_drive(backend) ? Whereabouts::kSsd : Whereabouts::kStore;
 }
 
+std::vector<uint8_t> Cache::tiers_of(const Hash& digest, std::span<const Hash> keys) {
+  std::vector<uint8_t> tiers(keys.size());
+  const Namespace* space = namespaces_.find(digest);
+  if (space == nullptr) return tiers;
+  const auto& groups = space->spec.groups;
+  const bool any_full = std::ranges::count(groups, 0u, &GroupSpec::window) > 0;
+  auto is_whole_in = [&](const Tier& tier, const Hash& key) {
+    for (size_t group = 0; group < groups.size(); ++group) {
+      if (any_full && groups[group].window > 0) continue;
+      const BlockId block = tier.index().find(space->first_group + group, key);
+      if (block == kNone || tier.index()[block].shards != space->shards_needed[group]) return false;
+    }
+    return true;
+  };
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (is_whole_in(dram(), keys[i])) tiers[i] |= kInDram;
+    if (drives() && is_whole_in(drives()->tier, keys[i])) tiers[i] |= kOnSsd;
+  }
+  return tiers;
+}
+
 Reply Cache::prefetch(Attachment& client, const Request& request, std::span<const Hash> keys,
                       Time now) {
   const Namespace& space = space_of(client, request);

@@ -165,6 +165,7 @@ const Namespace* Namespaces::vouch_for(const EntryKey& key) const {
 void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
   Namespace& space = by_digest_.at(key.space);
   on_added(key);
+  changes.note(key.space, key.block);
   ++(space.*tier).entries;
   (space.*tier).payload_bytes += key.bytes;
   // One that has no note, for lack of room, tries again as it grows.
@@ -174,6 +175,7 @@ void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
 
 void Namespaces::entry_removed(const EntryKey& key, Usage Namespace::* tier) {
   Namespace& space = by_digest_.at(key.space);
+  changes.note(key.space, key.block);
   --(space.*tier).entries;
   (space.*tier).payload_bytes -= key.bytes;
   forget_if_unused(space);

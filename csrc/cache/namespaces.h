@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "cache/change_feed.h"
 #include "cache/entry_table.h"
 #include "cache/traffic.h"
 #include "common/waiting.h"
@@ -88,6 +89,7 @@ class Namespaces {
   // The digests that are being purged. Their blocks must not move between tiers meanwhile.
   std::unordered_multiset<Hash, HashHasher> purging;
   Retention retention;
+  ChangeFeed changes;
   bool some_closed = false;  // Since Retirement last looked.
 
  private:

@@ -19,7 +19,7 @@ void PageAllocator::set_total(uint32_t pages) {
   }
   total_ = pages;
   extent_ = std::max(extent_, pages);
-  for (const auto [end, count] : loose) give_back({end - count, count});
+  for (const auto& [end, count] : loose) give_back({end - count, count});
 }
 
 bool PageAllocator::fits(uint64_t pages, size_t pieces) const {

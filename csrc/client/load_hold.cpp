@@ -27,7 +27,7 @@ size_t LoadHold::match() {
   asked_ = true;
   refreshed_ = Clock::now();
   Request request{.op = Op::kMatch, .flags = kUncounted};
-  for (const auto [group, floor] : order_->floors) {
+  for (const auto& [group, floor] : order_->floors) {
     request.floored_groups.set(group);
     request.floor = std::max(request.floor, floor);  // A block that this passes over fails later.
   }

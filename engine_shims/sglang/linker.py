@@ -16,8 +16,9 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
     UnifiedCacheLinker,
 )
 
-from ucmd import Client, KVCache, Namespace
+from ucmd import Client, KVCache, Namespace, _native
 from ucmd.engine_shims.common.options import CommonOptions
+from ucmd.engine_shims.sglang.events import Events
 from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.lookup import Lookup, patience
 from ucmd.engine_shims.sglang.owners import Owners
@@ -36,6 +37,7 @@ from ucmd.ipc.faults import log
 Ids = list[list[int | None]]
 Copy = Callable[[list[bytes], Ids], bool]
 
+_MEDIUMS = {_native.IN_DRAM: "CPU_PINNED", _native.ON_SSD: "DISK"}
 _MOST_LOADS = 64  # Each has a thread, so that none is queued behind one from a slow tier.
 
 
@@ -91,6 +93,7 @@ class UcmdLinker(UnifiedCacheLinker):
         self._hold: int | None = None  # Of the latest lookup, until a load takes it over.
         self._offloading: tuple[Any, Sequence[Any]] = None, ()  # The tree, and its nodes.
         self._has_failed = False
+        self._events = Events(_MEDIUMS, lambda: self._caches[0].namespace)
 
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
@@ -171,6 +174,7 @@ class UcmdLinker(UnifiedCacheLinker):
         self._quiesce()
         self._loader.shutdown()
         self._storer.shutdown()
+        self._events.close()
         self._client.close()
 
     # The plug-in makes these calls, which must not raise.

@@ -18,7 +18,7 @@ from ucmd.engine_shims.sglang import plugin
 from ucmd.engine_shims.sglang.settings import setting
 
 _GENERATION_PAGES = 1 << 18
-_LONGEST_REQUEST_SECONDS = 6 * 3600  # One that is dropped from the queue may never finish.
+LONGEST_REQUEST_SECONDS = 6 * 3600  # One that is dropped from the queue may never finish.
 _TIDY_EVERY = 256  # Requests, in case nothing is being stored.
 
 
@@ -91,7 +91,7 @@ class Owners:
         return pins
 
     def _catch_up(self) -> None:
-        oldest, going_on = time.monotonic() - _LONGEST_REQUEST_SECONDS, []
+        oldest, going_on = time.monotonic() - LONGEST_REQUEST_SECONDS, []
         for each in self._followed:
             if not each.req.finished() and each.since > oldest:  # First, so no token is missed.
                 going_on.append(each)
@@ -109,7 +109,7 @@ class Owners:
             return
         tokens = req.origin_input_ids + req.output_ids
         for pairs, hashes in followed.hashes.items():
-            key = _key_of(req, tokens, pairs).page_aligned(size)[len(hashes) * size :]
+            key = radix_key(req, tokens, pairs).page_aligned(size)[len(hashes) * size :]
             parent = hashes[-1] if hashes else None
             new = get_storage_hash_str(key, parent, page_size=size) if len(key) else []
             hashes += new
@@ -128,7 +128,7 @@ class Owners:
             self._young[page] = known if known and known.options.store else owner
 
 
-def _key_of(req: Any, tokens: Any, pairs: bool) -> Any:
+def radix_key(req: Any, tokens: Any, pairs: bool) -> Any:
     if hasattr(RadixKey, "from_req"):
         return RadixKey.from_req(req, tokens, is_bigram=pairs)
     return RadixKey(tokens, req.extra_key, is_bigram=pairs, cache_salt=req.cache_salt)  # 0.5

@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 if TYPE_CHECKING:
+    from ucmd.engine_shims.sglang.events import Events
     from ucmd.engine_shims.sglang.identity import Identity
     from ucmd.engine_shims.sglang.owners import Owners
 
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _WRAPPER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
 _CONTROLLER = "sglang.srt.managers.cache_controller.HiCacheController"
+_PUBLISHER = (
+    "sglang.srt.managers.scheduler_components.kv_events_publisher.SchedulerKvEventsPublisher"
+)
 _REQUESTS = "sglang.srt.managers.req.Req", "sglang.srt.managers.schedule_batch.Req"  # 1.0, 0.5
 
 # Any other public method of the updater is taken to write to the weights.
@@ -29,6 +33,10 @@ _READING_CHECKS = ("checksum", "raw_checksum", "snapshot", "compare")
 
 identities: "WeakSet[Identity]" = WeakSet()
 owners: "WeakSet[Owners]" = WeakSet()
+_events: "WeakSet[Events]" = WeakSet()
+_streams: list[
+    tuple[Any, Any]
+] = []  # The stream of KV events and the tree, if this rank publishes.
 _targets: list[str] = []
 _updates: list[bool] = []
 
@@ -51,6 +59,8 @@ def register() -> None:
         f"{_CONTROLLER}.reset": _reset_hicache,
         f"{request}.__init__": _make_request,
     }
+    if _find(f"{_PUBLISHER}.init_kv_events"):
+        hooks[f"{_PUBLISHER}.init_kv_events"] = _open_stream
     if _find(f"{_WRAPPER}.prefetch"):
         hooks[f"{_WRAPPER}.prefetch"] = _enqueue
         hooks[f"{_WRAPPER}.offload_nodes"] = _offload
@@ -69,6 +79,13 @@ def is_loaded() -> bool:
 
 def has_seen_an_update() -> bool:
     return bool(_updates)
+
+
+def add_events(events: "Events") -> None:
+    """A backend can also be attached after the stream was opened."""
+    _events.add(events)
+    for stream, tree in _streams:
+        events.start(stream, tree)
 
 
 def _find(name: str) -> Any:
@@ -113,6 +130,16 @@ def _reset_hicache(original: Callable[..., Any], controller: Any) -> Any:
     return original(controller)
 
 
+def _open_stream(
+    original: Callable[..., Any], publisher: Any, *arguments: Any, **keywords: Any
+) -> None:
+    original(publisher, *arguments, **keywords)
+    if publisher.enable_kv_cache_events:
+        _streams[:] = [(publisher.kv_event_publisher, publisher.tree_cache)]
+        for events in _events:
+            events.start(*_streams[0])
+
+
 def _enqueue(original: Callable[..., Any], wrapper: Any, req: Any) -> Any:
     if receiving := getattr(wrapper.cache_linker, "ucmd_receiving", None):
         with receiving(req):
@@ -142,3 +169,5 @@ def _make_request(original: Callable[..., Any], req: Any, *arguments: Any, **key
                 req.extra_key += " with no adapter"
     for each in owners:
         each.follow(req)
+    for events in _events:
+        events.follow(req)

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult
 
-from ucmd import Client, KVCache, Namespace, block_layout
+from ucmd import Client, KVCache, Namespace, _native, block_layout
 from ucmd.engine_shims.common.options import CommonOptions
+from ucmd.engine_shims.sglang.events import Events
 from ucmd.engine_shims.sglang.host_pools import packing_of, page_views
 from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.owners import Owners
@@ -22,6 +23,8 @@ from ucmd.engine_shims.sglang.settings import check_storage_settings, client_ide
 from ucmd.ipc.faults import log
 
 _SGLANGS_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1"}
+# In KV events, CPU_PINNED is HiCache's own host pool.
+_MEDIUMS = {_native.IN_DRAM: "DISK", _native.ON_SSD: "DISK"}
 _MOST_HOLDS = 1024  # Of lookups whose pages HiCache has not loaded, and perhaps never will.
 
 
@@ -47,6 +50,11 @@ class _Pool:
             )
             bound = self._bound = engine, self._client.open(namespace, self.tensors)
         return bound[1]
+
+    @property
+    def namespace(self) -> Namespace | None:
+        """The one that it last used."""
+        return self._bound[1].namespace if self._bound else None
 
     def find(self, engine: Namespace, head: list[bytes], keys: list[bytes]) -> set[int]:
         """The positions among `keys` that can be loaded."""
@@ -108,6 +116,7 @@ class UcmdStorage(HiCacheStorage):
         self._client = Client(identity=client_identity())
         self._pools: dict[str, _Pool] = {}
         self._has_failed = False
+        self._events = Events(_MEDIUMS, self._namespace_of_pages)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -179,6 +188,7 @@ class UcmdStorage(HiCacheStorage):
         self._identity.disown_weights()
 
     def close(self) -> None:
+        self._events.close()
         self._client.close()
 
     def ucmd_flushed(self) -> None:
@@ -189,6 +199,9 @@ class UcmdStorage(HiCacheStorage):
         raise NotImplementedError("HiCache makes these calls only without interface_v1")
 
     set = batch_get = batch_set = get
+
+    def _namespace_of_pages(self) -> Namespace | None:
+        return self._pools["kv"].namespace if "kv" in self._pools else None
 
     def _pin(self, engine: Namespace) -> None:
         for pin in self._owners.take_pins():

@@ -12,6 +12,7 @@ from ucmd.engine_shims.vllm import releases
 from ucmd.engine_shims.vllm.adapters import Adapters
 from ucmd.engine_shims.vllm.arrival import Arrival
 from ucmd.engine_shims.vllm.blend.requests import BlendRequests
+from ucmd.engine_shims.vllm.events import Events
 from ucmd.engine_shims.vllm.groups import block_ids, declare_groups
 from ucmd.engine_shims.vllm.guard import ReuseGuard
 from ucmd.engine_shims.vllm.handoff import HandOffs
@@ -69,10 +70,13 @@ class SchedulerSide:
         self._blends = BlendRequests(config, adapters, self._block_tokens)
         identity = Identity(config, self._block_tokens, [group.window for group in self._groups])
         self._naming = Naming(identity, self._options.fixed_weights)
+        self._kv: KVCache | None = None
+        self._events: Events | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            self._events = Events(config, self._groups, self._block_tokens, lambda: self._kv)
         self._caches = False
         self._has_siblings = False
         self._client = connect(config, "scheduler")
-        self._kv: KVCache | None = None
         self._requests: dict[str, _Tracked] = {}
         self._loading: dict[str, int] = {}  # How many workers have each load's blocks so far.
         self._unplaced: dict[str, Any] = {}  # Requests that could run if vLLM had room for them.
@@ -92,6 +96,8 @@ class SchedulerSide:
         self._pool = Pool(config, self._block_tokens, self._groups, manager, self.guard)
         self._plan = SavePlan(self.guard, 1 + config.num_speculative_tokens)
         watch_resets(manager.block_pool, self._pool_was_reset)
+        if self._events:
+            self._events.bind(manager)
 
     def shake_hands(self, handshake: Handshake) -> None:
         shards, host = handshake.shards, host_of(self._config)
@@ -130,6 +136,7 @@ class SchedulerSide:
                 limit = self._pool.reusable_blocks(request.num_prompt_tokens)
                 known = tracked.lookup.request
                 offer = self._handoffs.offer(request, self._kv, known, tracked.keys, limit)
+                self._describe(tracked)
             self._end_lookup(tracked)
         self._handoffs.finish(request_id, self._kv)
         self.guard.set_idle(not self._requests)
@@ -150,6 +157,7 @@ class SchedulerSide:
         tracked, kv = self._requests[request_id], self._open()
         if kv and tracked.keys is None and not tracked.passages:
             tracked.keys = self._key_maker.keys_of(request)
+            self._describe(tracked)
         tracked.start = computed_tokens // self._block_tokens
         tokens: int | None = 0
         if kv and tracked.passages and not tracked.short_loads:
@@ -233,7 +241,13 @@ class SchedulerSide:
         self._leave_namespace()
 
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         self._client.close()
+
+    def _describe(self, tracked: _Tracked) -> None:
+        if self._events and tracked.keys is not None:
+            self._events.describe(tracked.request, tracked.keys)
 
     def _loads_ended(self, request_ids: Collection[str]) -> None:
         """Other connectors' loads are among them."""

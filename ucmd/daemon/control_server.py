@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from ucmd.backends.arena_plan import StartError
 from ucmd.daemon.attachments import Attachments, Peer
+from ucmd.daemon.event_feed import EventFeed
 from ucmd.daemon.maintenance import Maintenance
 from ucmd.daemon.pools import HbmPools
 from ucmd.daemon.refusals import Refusals
@@ -36,6 +37,7 @@ class ControlServer:
         pools: HbmPools,
         reporter: Reporter,
         trace_feed: TraceFeed,
+        event_feed: EventFeed,
         maintenance: Maintenance,
         reloader: Reloader,
         serve_pins: Callable[[control.Message], control.Message],
@@ -47,6 +49,7 @@ class ControlServer:
         self._pools = pools
         self._reporter = reporter
         self._trace_feed = trace_feed
+        self._event_feed = event_feed
         self._maintenance = maintenance
         self._reloader = reloader
         self._serve_pins = serve_pins
@@ -109,6 +112,8 @@ class ControlServer:
                 control.send(connection, {"namespaces": spaces})
             case "trace":
                 self._trace_feed.serve(connection)
+            case "events":
+                self._event_feed.serve(connection, request)
             case "flush":
                 self._maintenance.flush(connection)
             case "purge":

@@ -23,6 +23,7 @@ from ucmd.daemon.backend.drive_check import check_drives
 from ucmd.daemon.config import Config, Source
 from ucmd.daemon.control_server import ControlServer
 from ucmd.daemon.erasure import erase_arena
+from ucmd.daemon.event_feed import EventFeed
 from ucmd.daemon.listener import BACKLOG, bind, claim_path
 from ucmd.daemon.maintenance import Maintenance
 from ucmd.daemon.pins import serve_pins
@@ -190,6 +191,7 @@ class _Life:
             pools,
             reporter,
             TraceFeed(rings),
+            EventFeed(rings),
             maintenance,
             reloader,
             functools.partial(serve_pins, rings, reporter),

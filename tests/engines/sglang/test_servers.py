@@ -15,13 +15,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from sglang.srt.disaggregation import kv_events
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 
+from engines.sglang.events import check_events, flags_for
 from engines.sglang.models import PAGE, SLIDING, prompt, save_model
 from engines.sglang.owners import check_salts_pins_and_staying_out
 from engines.sglang.server import Server
 from support.daemon import UCMCTL, Daemon, eventually
+from support.router import Subscriber
 from ucmd import Client, Namespace, block_layout
 
 TOLERANCE = 1e-4
@@ -29,7 +32,16 @@ FREES_EARLY = {"SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS": "1"}
 
 
 @pytest.fixture(scope="module")
-def host():
+def routers():
+    with (
+        contextlib.closing(Subscriber(kv_events)) as a,
+        contextlib.closing(Subscriber(kv_events)) as b,
+    ):
+        yield a, b
+
+
+@pytest.fixture(scope="module")
+def host(routers):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
         model = save_model(folder / "model", "olmo3", **SLIDING)
@@ -37,9 +49,11 @@ def host():
         stack.callback(daemon.clean_up)
         daemon.start()
         time.sleep(1)  # A process's start is known only to the second.
-        first = Server(daemon, model, folder / "first", "--max-total-tokens", 4096)
+        first = Server(
+            daemon, model, folder / "first", "--max-total-tokens", 4096, *flags_for(routers[0])
+        )
         stack.callback(first.kill)
-        flags = "--max-total-tokens", 6144, "--enable-metrics"
+        flags = "--max-total-tokens", 6144, "--enable-metrics", *flags_for(routers[1])
         second = Server(
             daemon, model, folder / "second", *flags, env=FREES_EARLY, fixed_weights=True
         )
@@ -146,6 +160,10 @@ def test_a_server_that_frees_windows_early_shares_one_where_two_prompts_part(hos
     warm = first.generate(three)
     assert warm.cached == 96
     assert warm.distance(first.generate(three, cache_salt="cold")) < TOLERANCE
+
+
+def test_kv_events_tell_what_the_daemon_holds(host, routers):
+    check_events(*host, routers, "CPU_PINNED")
 
 
 def test_salts_pins_and_staying_out(host):

@@ -7,11 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from sglang.srt.disaggregation import kv_events
 
+from engines.sglang.events import check_events, flags_for
 from engines.sglang.models import SLIDING, prompt, save_model
 from engines.sglang.owners import check_salts_pins_and_staying_out
 from engines.sglang.server import Server, hicache
 from support.daemon import Daemon, eventually
+from support.router import Subscriber
 
 TOLERANCE = 1e-4
 # SGLang 0.5 keeps this model's sliding-window layers in the pool of full attention.
@@ -19,7 +22,7 @@ WINDOW_PAGES = 0 if version("sglang").startswith("0.") else 3
 
 
 @contextlib.contextmanager
-def serving(kind, shape, *flags, servers):
+def serving(kind, shape, *flags, servers, routers=()):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
         model = save_model(folder / "model", kind, **shape)
@@ -32,7 +35,8 @@ def serving(kind, shape, *flags, servers):
         flags, started = ("--max-total-tokens", 4096, *flags), []
         for number, options in enumerate(servers):
             log = folder / f"{number}.log"
-            started.append(Server(daemon, model, log, *flags, env=env, through=hicache, **options))
+            own = *flags, *(flags_for(routers[number]) if routers else ())
+            started.append(Server(daemon, model, log, *own, env=env, through=hicache, **options))
             stack.callback(started[-1].kill)
         for server in started:
             server.wait_until_serving()
@@ -40,8 +44,17 @@ def serving(kind, shape, *flags, servers):
 
 
 @pytest.fixture(scope="module")
-def host():
-    with serving("olmo3", SLIDING, servers=[{}, {"fixed_weights": True}]) as host:
+def routers():
+    with (
+        contextlib.closing(Subscriber(kv_events)) as a,
+        contextlib.closing(Subscriber(kv_events)) as b,
+    ):
+        yield a, b
+
+
+@pytest.fixture(scope="module")
+def host(routers):
+    with serving("olmo3", SLIDING, servers=[{}, {"fixed_weights": True}], routers=routers) as host:
         yield host
 
 
@@ -67,6 +80,10 @@ def check_hit_and_control(daemon, first, second, blocks):
 
 def test_a_second_server_matches_a_cold_run_and_zeroed_blocks_do_not(host):
     check_hit_and_control(*host, blocks=12 + WINDOW_PAGES)
+
+
+def test_kv_events_tell_what_the_daemon_holds(host, routers):
+    check_events(*host, routers, "DISK")
 
 
 def test_salts_pins_and_staying_out(host):
