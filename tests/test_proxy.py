@@ -365,7 +365,7 @@ def test_only_what_is_safe_to_repeat_goes_to_a_second_engine(start_fleet):
     proxy, backends = start_fleet(2)
     for path, body, method, copies in [
         (CHAT, {}, "POST", 2),
-        ("/v1/models", None, "GET", 2),
+        ("/v1/models", None, "GET", 4),  # aiohttp tries each engine twice with a GET.
         ("/v1/responses", {"store": False}, "POST", 2),
         ("/v1/responses", {}, "POST", 1),
         (CHAT, {"store": True}, "POST", 1),
@@ -480,7 +480,7 @@ def test_a_port_in_use_gets_one_line(backend):
 
 def test_without_the_extra_ucmctl_starts_and_names_the_fix(backend):
     script = (
-        "import sys; sys.modules.update(aiohttp=None, httptools=None, msgspec=None, uvloop=None); "
+        "import sys; sys.modules.update(aiohttp=None, msgspec=None, uvloop=None); "
         "from ucmd.ctl.main import main; main()"
     )
     result = run([sys.executable, "-c", script, "proxy", "--engine", backend.url])

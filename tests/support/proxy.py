@@ -123,9 +123,9 @@ class Backend(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, port=0, certificate=None):
-        super().__init__(("127.0.0.1", port), Exchange)
-        self.url = f"http{'s' if certificate else ''}://127.0.0.1:{self.server_port}"
+    def __init__(self, port=0, certificate=None, address="127.0.0.1"):
+        super().__init__((address, port), Exchange)
+        self.url = f"http{'s' if certificate else ''}://{address}:{self.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)

@@ -2,14 +2,14 @@
 
 import logging
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 import typer
 
 from ucmd.commands import seconds_option
-from ucmd.ipc.text import parse_size
+from ucmd.ipc.text import parse_path, parse_size
+from ucmd.proxy.addresses import Sources, parse_hosts, parse_names, read_hosts
 
-_EXTRA = ("aiohttp", "httptools", "msgspec", "uvloop")
+_EXTRA = ("aiohttp", "msgspec", "uvloop")
 
 
 def _option(*names: str, metavar: str, text: str) -> Any:
@@ -18,7 +18,7 @@ def _option(*names: str, metavar: str, text: str) -> Any:
 
 def proxy(
     engine: Annotated[
-        list[str],
+        list[str] | None,
         _option(
             "--engine",
             "--decode",
@@ -26,10 +26,22 @@ def proxy(
             text="An engine that answers requests. Repeat it for each host, and join with commas "
             "the engines that share a daemon.",
         ),
-    ],
+    ] = None,
+    engine_file: Annotated[
+        str | None,
+        _option(metavar="FILE", text="Such engines, a host on each line. Changes apply at once."),
+    ] = None,
+    engine_dns: Annotated[
+        list[str] | None,
+        _option(metavar="NAME:PORT", text="Such an engine at each address that the name has."),
+    ] = None,
     prefill: Annotated[
         list[str] | None,
         _option(metavar="URL[,URL]", text="Likewise, an engine that computes their prompts."),
+    ] = None,
+    prefill_file: Annotated[str | None, _option(metavar="FILE", text="As --engine-file.")] = None,
+    prefill_dns: Annotated[
+        list[str] | None, _option(metavar="NAME:PORT", text="As --engine-dns.")
     ] = None,
     host: Annotated[str, _option(metavar="ADDRESS", text="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
@@ -45,7 +57,10 @@ def proxy(
     ] = False,
 ) -> None:
     """Serve the OpenAI API, and send each request to the engine that has its prefix."""
-    engines, prefills = _hosts("--engine", engine), _hosts("--prefill", prefill or [])
+    engines = _sources("--engine", engine, engine_file, engine_dns)
+    prefills = _sources("--prefill", prefill, prefill_file, prefill_dns)
+    if not engines:
+        raise ValueError("there is no engine; give --engine, --engine-file or --engine-dns")
     if not 1 <= load_bound <= 1000:
         raise ValueError(f"--load-bound must be from 1 to 1000, not {load_bound:g}")
     if not 0 < prefill_timeout <= 86400:
@@ -72,28 +87,10 @@ def proxy(
     )
 
 
-def _hosts(flag: str, values: list[str]) -> list[list[str]]:
-    if any("@" in value or "?" in value for value in values):  # Not quoted: it may be a secret.
-        raise ValueError(
-            f"{flag}: a URL cannot have a user, a password or a query; "
-            "the proxy passes on each client's Authorization header"
-        )
-    hosts = [[_base_url(flag, text.strip()) for text in value.split(",")] for value in values]
-    urls = [url for host in hosts for url in host]
-    for url in urls:
-        if urls.count(url) > 1:
-            raise ValueError(f"{flag}: {url} is given twice")
-    return hosts
-
-
-def _base_url(flag: str, text: str) -> str:
-    try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
-        name = (parts.hostname or "").encode("idna")
-        valid = parts.scheme in ("http", "https") and name and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or len(text.split()) > 1 or not text.isascii():
-        raise ValueError(f"{flag}: {text!r} is not a URL; write it like http://10.0.0.1:8000")
-    # OpenAI clients are given a base URL that ends in /v1, so people paste that.
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+def _sources(
+    flag: str, hosts: list[str] | None, file: str | None, names: list[str] | None
+) -> Sources:
+    path = parse_path(file) if file is not None else None
+    if path:
+        read_hosts(path)  # At the start a mistake is fatal.
+    return Sources(parse_hosts(flag, hosts or []), path, parse_names(f"{flag}-dns", names or []))

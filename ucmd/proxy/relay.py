@@ -1,18 +1,21 @@
 """Answers a client: reads its request, has an engine serve it, and streams the reply back."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from ucmd.ipc.text import format_size
 from ucmd.proxy.handoff import PARAMS, HandOff
+from ucmd.proxy.metrics import Metrics
 from ucmd.proxy.pool import Pool
 from ucmd.proxy.prompt import Fields, is_set, read_fields, read_prompt
-from ucmd.proxy.upstream import Call, Headers, Reply, UpstreamError
+from ucmd.proxy.upstream import Call, Headers, Reply, UpstreamError, as_text
 
 _STALL_SECONDS = 60
 # These describe one connection, or are set anew for the next.
@@ -37,15 +40,28 @@ class Relay:
         self._pool = pool
         self._handoff = handoff
         self._max_body_bytes = max_body_bytes
+        pools = {"decode": pool} | ({"prefill": handoff.pool} if handoff else {})
+        self._metrics = Metrics(pools, handoff.outcomes if handoff else {})
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """It is cancelled when the client hangs up, and that hangs up on the engine."""
-        path = request.path
-        if path == "/health":
+        if request.path == "/health":
             return self._health()
+        if request.path == "/metrics":
+            return web.Response(
+                body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
+        response = await self._relay(request)
+        self._metrics.replies.labels(response.status).inc()
+        return response
+
+    async def _relay(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, arrived = request.path, time.monotonic()
         # An engine's other paths administer it, and its API key does not guard them.
         if not (path.startswith("/v1/") or path in self._other_paths) or "/.." in path:
-            return _error(404, "the proxy serves only /v1/, /health and with --tokenize, /tokenize")
+            return _error(
+                404, "the proxy serves only /v1/, /health, /metrics and with --tokenize, /tokenize"
+            )
         try:
             body = await self._read_body(request)
         except (TimeoutError, web.RequestPayloadError):
@@ -68,8 +84,14 @@ class Relay:
         prompt = read_prompt(fields)
         if self._handoff:
             call = await self._handoff.prepare(call, fields, prompt)
+
+        def began() -> None:
+            self._metrics.first_byte.observe(time.monotonic() - arrived)
+
         try:
-            return await self._pool.send(call, prompt, lambda reply: _pass_back(reply, request))
+            return await self._pool.send(
+                call, prompt, lambda reply: _pass_back(reply, request, began)
+            )
         except UpstreamError as error:
             return _error(502, str(error))
 
@@ -102,18 +124,22 @@ async def _read_some(body: aiohttp.StreamReader) -> bytes:
         return await body.readany()
 
 
-async def _pass_back(reply: Reply, request: web.BaseRequest) -> web.StreamResponse:
-    headers = [
-        (name.decode(), value.decode(errors="replace")) for name, value in _passed_on(reply.headers)
-    ]
+async def _pass_back(
+    reply: Reply, request: web.BaseRequest, began: Callable[[], None]
+) -> web.StreamResponse:
+    headers = as_text(_passed_on(reply.headers))
     if reply.ended:  # It is all here, so it can leave in one write.
+        began()
         return web.Response(status=reply.status, headers=headers, body=await reply.read_all())
     response = web.StreamResponse(status=reply.status, headers=headers)
     response.content_length = reply.length
     try:
         await response.prepare(request)
-        while chunk := await reply.read_some():
+        chunk = await reply.read_some()
+        began()
+        while chunk:
             await response.write(chunk)
+            chunk = await reply.read_some()
     except (UpstreamError, ConnectionError):
         # A reply that was cut short must not reach the client with a proper end.
         if request.transport:
@@ -136,8 +162,8 @@ def _passed_on(headers: Sequence[tuple[bytes, bytes]]) -> Headers:
 
 
 def _describe(pool: Pool) -> list[dict[str, Any]]:
-    names = ("url", "up", "in_flight", "requests")
-    return [{name: getattr(engine, name) for name in names} for engine in pool.engines]
+    names = ("url", "up", "draining", "in_flight", "requests")
+    return [{name: getattr(engine, name) for name in names} for engine in pool.members()]
 
 
 def _error(status: int, message: str) -> web.Response:

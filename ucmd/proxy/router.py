@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ucmd.proxy.prompt import CUTS, Prompt
@@ -41,20 +41,37 @@ class Engine:
     url: str
     seen: SeenPrefixes  # Shared by the engines of a host, as their daemon is.
     up: bool = True
+    draining: bool = False
     in_flight: int = 0
     requests: int = 0
+    failures: int = 0
     recent: int = 0  # Its requests within the router's window.
 
 
 class Router:
     def __init__(self, hosts: Sequence[Sequence[str]], load_bound: float) -> None:
         self.engines: list[Engine] = []
-        for urls in hosts:
-            seen = SeenPrefixes()
-            self.engines += [Engine(url, seen) for url in urls]
         self._load_bound = load_bound
         self._window: deque[Engine] = deque()
+        self.set_hosts(hosts, ())
+
+    def set_hosts(self, hosts: Sequence[Sequence[str]], earlier: Iterable[Engine]) -> None:
+        """An earlier engine that is listed again keeps its counts, and its host its prefixes."""
+        known = {engine.url: engine for engine in earlier}
+        engines: dict[str, Engine] = {}
+        taken: set[SeenPrefixes] = set()
+        for urls in hosts:
+            free = (
+                known[url].seen for url in urls if url in known and known[url].seen not in taken
+            )
+            taken.add(seen := next(free, None) or SeenPrefixes())
+            for url in urls:
+                if url not in engines:
+                    engines[url] = known.get(url) or Engine(url, seen)
+                    engines[url].seen = seen
+        self.engines = list(engines.values())
         self._window_size = _WINDOW_PER_ENGINE * len(self.engines)
+        self.forget_shares()
 
     def begin(self, prompt: Prompt, candidates: Sequence[Engine]) -> Engine:
         """Assigns a request to one of the candidates, until `end`."""

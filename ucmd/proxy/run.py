@@ -12,10 +12,12 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from ucmd.proxy.addresses import Sources
+from ucmd.proxy.discovery import Discovery
 from ucmd.proxy.handoff import HandOff
 from ucmd.proxy.pool import Pool, log
 from ucmd.proxy.relay import Relay
-from ucmd.proxy.router import Router
+from ucmd.proxy.upstream import open_session
 
 _DRAIN_SECONDS = 30
 _BACKLOG = 2048
@@ -23,8 +25,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Settings(NamedTuple):
-    engines: list[list[str]]  # The URLs on each host.
-    prefills: list[list[str]]
+    engines: Sources
+    prefills: Sources
     host: str
     port: int
     load_bound: float
@@ -42,8 +44,11 @@ def run(settings: Settings) -> None:
 
 async def _serve(settings: Settings) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        pool = Pool(Router(settings.engines, settings.load_bound))
-        prefills = Pool(Router(settings.prefills, settings.load_bound))
+        session = await stack.enter_async_context(open_session())
+        pool, prefills = (
+            stack.enter_context(contextlib.closing(Pool(session, settings.load_bound)))
+            for _ in range(2)
+        )
         handoff = HandOff(prefills, settings.prefill_seconds) if settings.prefills else None
         server = web.Server(
             Relay(pool, handoff, settings.max_body_bytes, settings.tokenize).handle,
@@ -60,9 +65,9 @@ async def _serve(settings: Settings) -> None:
             signal.SIGHUP, log.info, "got SIGHUP, and serving on; SIGTERM stops the proxy"
         )
         await _listen(runner, settings.host, settings.port)
-        for each in (pool, prefills):
-            for engine in each.engines:
-                stack.callback(asyncio.create_task(each.watch(engine)).cancel)
+        for sources, each in (settings.engines, pool), (settings.prefills, prefills):
+            await stack.enter_async_context(Discovery(sources, each))
+        _log_addresses(runner)
         await stop.wait()
         log.info("stopping once the replies under way have ended, or in %d s", _DRAIN_SECONDS)
 
@@ -75,6 +80,9 @@ async def _listen(runner: web.ServerRunner, host: str, port: int) -> None:
         raise OSError(
             f"cannot listen on {host} port {port}: {reason}; change --host or --port"
         ) from None
+
+
+def _log_addresses(runner: web.ServerRunner) -> None:
     for address, bound_port, *_ in runner.addresses:
         log.info(
             "listening on http://%s:%d", f"[{address}]" if ":" in address else address, bound_port
