@@ -16,7 +16,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
   groups_and_shards against_a_model bad_clients fuzz daemon_faults host_copier purge_backends pins))
 
-.PHONY: install demo test test-gpu-double chaos fuzz soak test-packaging test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
+.PHONY: install demo test test-gpu-double chaos fuzz soak test-packaging test-chart test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
 install: $(VENV)/.installed
 
@@ -46,6 +46,10 @@ fuzz soak: install
 
 test-packaging: install
 	$(BIN)/pytest tests/wheels
+
+test-chart: install
+	tests/deploy/setup
+	$(BIN)/pytest tests/deploy
 
 test-monitoring: install
 	tests/monitoring/setup
@@ -92,6 +96,7 @@ $(VLLM_VENV)/.vllm-$(VLLM_VERSION): tests/engines/vllm/cpu/setup | $(VENV)/.requ
 	touch $@
 
 test-vllm: install-vllm
+	$(VLLM) python -m pip install --quiet --no-deps ai-dynamo-runtime==1.6.1
 	$(VLLM) python -m pytest -n 2 --dist loadgroup $(or $(ARGS),tests/engines/vllm)
 
 # What depends on the release.
@@ -156,6 +161,7 @@ test-engines: test-sglang test-vllm
 bench-proxy: install
 	$(BIN)/python -m benchmarks.proxy.overhead $(ARGS)
 	$(if $(TRACES),$(BIN)/python -m benchmarks.proxy.routing $(TRACES))
+	$(if $(TRACES),$(BIN)/python -m benchmarks.proxy.events $(TRACES))
 
 # Real Valkey, Redis, Mooncake and openYuanrong servers, with no network but loopback.
 .PHONY: test-stores bench-stores

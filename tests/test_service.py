@@ -2,6 +2,7 @@
 
 import grp
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -43,6 +44,10 @@ def test_the_installed_units_pass_systemds_checks(directory):
     verified = run(["systemd-analyze", "verify", *units])
     assert (verified.returncode, verified.stdout + verified.stderr) == (0, "")
     assert f'ExecStart="{sys.executable}" ' in units[0].read_text()
+    service = units[0].read_text()
+    after = re.search("^After=(.*)", service, re.MULTILINE)[1].split()
+    assert {"local-fs.target", "remote-fs.target", "network-online.target"} <= set(after)
+    assert "\nStartLimitIntervalSec=0\n" in service
     users = run(["systemd-sysusers", "--dry-run", f"--root={directory}"])
     assert "Creating user 'ucmd'" in users.stderr
 

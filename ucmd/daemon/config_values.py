@@ -5,6 +5,7 @@ import grp
 import os
 import re
 from collections.abc import Iterator
+from urllib.parse import quote
 
 from ucmd import _native
 from ucmd.backends.shared.url import StoreUrl, known_schemes
@@ -16,6 +17,7 @@ _MOST_PIN_SHARE = 0.5
 _LONGEST_AGE_SECONDS = 10 * 365 * 86400
 _MAX_QUOTAS = 32
 _MAX_GROUP_ID = (1 << 32) - 2
+_VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
 _MODES = {"600": 0o600, "660": 0o660, "666": 0o666}
 # A name has no sign of a list. It may have a colon, as in qwen3:8b.
 _QUOTA = re.compile(r"(?!.*:\s*[0-9.]+\s+[^\s%])([^,;]+?)\s*:\s*([0-9]{1,3}(?:\.[0-9]+)?)\s*%")
@@ -99,10 +101,16 @@ def read_stores(texts: object) -> tuple[StoreUrl, ...]:
         return ()
     schemes = "|".join(map(re.escape, known_schemes()))
     before_url = rf"(?i)([\s,;]+)(?=$|(?:{schemes})://)"
-    urls = tuple(map(StoreUrl.parse, _items(texts, before_url)))
+    urls = tuple(StoreUrl.parse(_VARIABLE.sub(_quoted, text)) for text in _items(texts, before_url))
     if len(urls) > _native.MAX_STORES:
         raise ValueError(f"there can be {_native.MAX_STORES} at most, not {len(urls)}")
     return urls
+
+
+def _quoted(variable: re.Match[str]) -> str:
+    if variable[1] not in os.environ:  # Not named, since it could be part of a password.
+        raise ValueError("a URL has a ${VARIABLE} that is not set; write a real $ as %24")
+    return quote(os.fsencode(os.environ[variable[1]].strip()), safe="")
 
 
 def read_quotas(quotas: object) -> dict[str, float]:
