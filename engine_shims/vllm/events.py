@@ -32,7 +32,7 @@ class Events:
         # Routers go by the main attention.
         self._group = min(groups, key=lambda group: group.window is not None)
         self._block_tokens = block_tokens
-        self._waiting: deque[tuple[Any, Keys]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[Any, list[bytes]]] = deque(maxlen=_MOST_WAITING)
         self._publisher: Publisher | None = None
         self._await_stream(config.kv_events_config)
 
@@ -42,7 +42,8 @@ class Events:
         self._kind = manager.kv_cache_event_metadata[self._group.source]
 
     def describe(self, request: Any, keys: Keys) -> None:
-        self._waiting.append((request, keys))
+        """Only the scheduler's thread may read `keys`, which can hash as it is read."""
+        self._waiting.append((request, keys.between(0, len(keys))))
 
     def close(self) -> None:
         if self._publisher:
@@ -78,4 +79,4 @@ class Events:
             event = self._pool.kv_event_queue.pop()
             event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = self._kind
             is_plain = not (request.lora_request or any(event.extra_keys or ()))
-            yield Chain(keys.between(0, count), fields_of(event), is_plain)
+            yield Chain(keys, fields_of(event), is_plain)

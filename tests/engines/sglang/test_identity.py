@@ -1,6 +1,5 @@
 """Which engines share, and which are refused at start-up."""
 
-import importlib
 import shutil
 import threading
 import time
@@ -156,7 +155,6 @@ def test_a_private_engines_pages_stay_in_memory_and_go_with_it(
 
 
 REFUSALS = {
-    "speculative decoding; drop --speculative-algorithm": {"speculative_algorithm": "EAGLE"},
     "pipeline parallelism": {"pp_size": 2},
     "support context parallelism": {"attn_cp_size": 2, "tp_size": 2},
     "decode context parallelism": {"dcp_size": 2, "tp_size": 2},
@@ -182,16 +180,12 @@ def test_small_pages_get_a_warning(start_tree, caplog):
     assert "--page-size 1 wastes" in caplog.text
 
 
-def test_another_version_gets_a_warning_and_another_contract_a_refusal(
-    monkeypatch, caplog, cleanups
-):
-    cleanups.callback(importlib.reload, contract)
-    cleanups.callback(monkeypatch.undo)
-    importlib.reload(contract)
+def test_another_version_gets_a_warning_and_another_contract_a_refusal(monkeypatch, caplog):
+    contract.check_for_linker()
     assert not caplog.text
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.1.0")
-    importlib.reload(contract)
+    monkeypatch.setattr(contract, "VERSION", "1.1.0")
+    contract.check_for_linker()
     assert "tested with SGLang 1.0.1, not with this 1.1.0" in caplog.text
     monkeypatch.delattr(UnifiedCacheLinker, "prefetch")
     with pytest.raises(UnsupportedEngine, match=r"Linker\.prefetch; install SGLang 1\.0\.1"):
-        importlib.reload(contract)
+        contract.check_for_linker()

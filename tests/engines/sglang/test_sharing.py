@@ -108,9 +108,9 @@ def test_a_shared_prefix_hits_under_a_different_suffix(start_tree, options):
 def stores(monkeypatch):
     stores, store = [], KVCache.store
 
-    def record(kv, keys, ids, parent, task, decoded):
+    def record(kv, keys, ids, parent, task, decoded, salt):
         stores.append((keys, parent, task, decoded))
-        return store(kv, keys, ids, parent, task, decoded=decoded)
+        return store(kv, keys, ids, parent, task, decoded=decoded, salt=salt)
 
     monkeypatch.setattr(KVCache, "store", record)
     return stores

@@ -155,6 +155,7 @@ def test_dynamos_indexer_credits_an_engine_with_what_another_stored(fleet, fresh
     eventually(lambda: blocks() == [0, 5, 5])  # Each tier's count includes those above it.
     (drive := host.directory / "another drive").mkdir()
     file.reload(host.daemon, ssd=[f"{drive}:64M"])
+    host.daemon.flush()
     host.daemon.end()
     host.daemon.start()
     eventually(lambda: blocks() == [0, 0, 5], 30)

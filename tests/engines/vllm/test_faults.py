@@ -45,12 +45,16 @@ def loads_in(orders):
 
 def begin_load_after(llm, prompt, fault):
     """One step, with the fault between the scheduler's lookup and the worker's load."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
     core = core_of(llm)
     add(llm, "loading", prompt)
     orders = core.scheduler.schedule()
     assert loads_in(orders)
     fault()
-    core.scheduler.update_from_output(orders, core.model_executor.execute_model(orders))
+    # Nothing records this step's statistics, so they must wait for the next.
+    with mock.patch.object(get_kv_transfer_group(), "get_kv_connector_stats", return_value=None):
+        core.scheduler.update_from_output(orders, core.model_executor.execute_model(orders))
 
 
 def used_blocks(llm):

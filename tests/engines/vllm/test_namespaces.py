@@ -24,13 +24,21 @@ from ucmd.engine_shims.vllm.messages import Shard
 LORA = {"enable_lora": True}
 INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 DRAFT = {"method": "draft_model", "num_speculative_tokens": 2}
-# What the connector of commit 252ff59 gives for the same calls.
-RELEASED = [
-    "8e65baada388ebd5f01d027b8a0a4b05",
-    "19ac3be6ef93fd25f010463f54377405",
-    "d5581761c854ba5ad46ad08329be023c",
-    "e8e91ca605bab2afa8076d8d39547621",
-]
+# What the connector of commit 252ff59 gives for the same calls, by the version of transformers.
+RELEASED = {
+    "5.25.1": [  # With vLLM 0.35.
+        "8e65baada388ebd5f01d027b8a0a4b05",
+        "19ac3be6ef93fd25f010463f54377405",
+        "d5581761c854ba5ad46ad08329be023c",
+        "e8e91ca605bab2afa8076d8d39547621",
+    ],
+    "5.27.1": [  # With vLLM 0.36.
+        "bfcf4ff85146ae9eb5b4e918e54f88b0",
+        "9fd6ea2055eb72c3a12b532d18ddc0a3",
+        "8b92d9a1943938fbc5764aa0e9f03b3e",
+        "7e8a1c3dd41071b1e8b3611df304d9c4",
+    ],
+}
 SECRET = "hf_s3cr3t"
 
 
@@ -59,7 +67,8 @@ def configure(model, **settings):
 def namespace_of(config, env=None):
     with mock.patch.dict(os.environ, env or {}):
         identity = Identity(config, 16, [None])
-    identity.add_shards([Shard("shard", [block_layout([torch.zeros(1, 16, 8)])], "packing", "")])
+    layouts = [block_layout([torch.zeros(1, 16, 8)])]
+    identity.add_shards([Shard("shard", 0, layouts, "packing", "host", "", "")])
     return identity.namespace()
 
 
@@ -74,7 +83,7 @@ def ordinary(model):
 
 
 @pytest.mark.skipif(
-    transformers.__version__ != "5.25.1", reason="another version gives another configuration"
+    transformers.__version__ not in RELEASED, reason="another version gives another configuration"
 )
 def test_ordinary_engines_keep_the_digests_of_the_first_release(model, ordinary, hub, daemon):
     download(hub, "org/name", OLD, model_files())
@@ -83,7 +92,8 @@ def test_ordinary_engines_keep_the_digests_of_the_first_release(model, ordinary,
         namespace(model, dtype="float32", hf_overrides={"rms_norm_eps": 0.1}),
         namespace(model, **LORA, speculative_config={"model": "org/name", **DRAFT}),
     ]
-    assert [digest_in(daemon, space) for space in (ordinary, *others)] == RELEASED
+    digests = [digest_in(daemon, space) for space in (ordinary, *others)]
+    assert digests == RELEASED[transformers.__version__]
 
 
 @pytest.mark.parametrize(

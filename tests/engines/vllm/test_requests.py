@@ -41,8 +41,8 @@ def abort_after(llm, prompt, steps):
 def ask_admitting(llm, prompt, blocks):
     match = Request.match
 
-    def admitting(request, *arguments):
-        answer = match(request, *arguments)
+    def admitting(request, *arguments, **options):
+        answer = match(request, *arguments, **options)
         request.admitted = blocks
         return answer
 

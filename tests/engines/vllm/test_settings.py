@@ -1,5 +1,7 @@
 """What the connector refuses or warns of at start-up, given vLLM's real configuration."""
 
+import contextlib
+
 import pytest
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -10,7 +12,8 @@ from engines.vllm.engine import EngineError, connector
 from engines.vllm.models import KINDS, save_model
 from ucmd.engine_shims.common.versions import UnsupportedEngine
 from ucmd.engine_shims.vllm.contract import check_vllm
-from ucmd.engine_shims.vllm.settings import check_settings
+from ucmd.engine_shims.vllm.releases import RELEASE
+from ucmd.engine_shims.vllm.settings import check_outer_role, check_settings
 
 
 @pytest.fixture(scope="module")
@@ -52,16 +55,17 @@ def test_the_defaults_pass(model, caplog):
 
 def test_an_engine_does_not_start_with_a_refused_setting(host):
     model = save_model("recurrent", host.directory / "model")
+    with pytest.raises(EngineError, match="--enable-prefix-caching"):
+        host.start(model, enable_prefix_caching=False, **KINDS["recurrent"].settings)
+
+
+@pytest.mark.every_release
+def test_a_multi_connector_that_only_saves_is_refused_where_its_own_role_counts(model):
     several = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
     several["kv_connector_extra_config"] = {"connectors": [connector()]}
-    settings = KINDS["recurrent"].settings
-    engines = {
-        "--enable-prefix-caching": host.launch(model, enable_prefix_caching=False, **settings),
-        "set its kv_role to kv_both": host.launch(model, kv_transfer_config=several, **settings),
-    }
-    for message, engine in engines.items():
-        with pytest.raises(EngineError, match=message):
-            engine.wait_until_started()
+    refusal = pytest.raises(UnsupportedEngine, match="set its kv_role to kv_both")
+    with refusal if RELEASE < (0, 34) else contextlib.nullcontext():
+        check_outer_role(configure(model), vllm.config.KVTransferConfig(**several))
 
 
 def test_an_untested_version_gets_a_warning(monkeypatch, caplog):
