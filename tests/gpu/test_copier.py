@@ -76,7 +76,7 @@ def _compare_with_cpu_copier(pipe, socket, path):
             if "torch" not in path:
                 await_registration(client)
             if path == "bounced":
-                client._runtime.link.session.set_registered(0)
+                client._runtime.link.session.set_registered(0, 0)
             stored, loaded = random.permutation(blocks)[:6], random.permutation(blocks)[:6]
             if case % 4 == 0:
                 stored = loaded = np.arange(6)  # Neighbours, whose copies merge.
