@@ -5,7 +5,7 @@ import typing
 from pathlib import Path
 
 import pytest
-import vllm
+import vllm.config
 from vllm import envs
 
 from support.effects import check_classified, variables_read_in
