@@ -32,7 +32,7 @@ _HEADERS = {"Content-Type": "application/json"}
 _REPLY = json.dumps({"choices": [{"message": {"role": "assistant", "content": "Yes."}}]}).encode()
 _PROMPT_BYTES = (256, 8 << 10, 128 << 10)
 _ROUND = 100
-_TARGET = 3
+_MOST_ADDED_MS = 2
 
 
 async def _answer(request: web.BaseRequest) -> web.Response:
@@ -62,7 +62,8 @@ def _servers() -> Iterator[tuple[int, int]]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as proxy:
         try:
             assert proxy.stderr
-            yield ports[0], int(proxy.stderr.readline().rpartition(":")[2])
+            listening = next(line for line in proxy.stderr if "listening on" in line)
+            yield ports[0], int(listening.rpartition(":")[2])
         finally:
             proxy.terminate()
             server.kill()
@@ -114,7 +115,8 @@ def _rows(ports: tuple[int, int], rounds: int) -> Iterator[list[str]]:
                 direct, proxied = map(statistics.median, seconds.values())
                 yield [
                     *(name, format_size(size), f"{direct * 1e6:.0f}", f"{proxied * 1e6:.0f}"),
-                    *(f"{proxied / direct:.2f}", verdict(proxied <= _TARGET * direct)),
+                    f"{(added := 1000 * (proxied - direct)):.2f}",
+                    verdict(added <= _MOST_ADDED_MS),
                 ]
 
 
@@ -122,7 +124,14 @@ def main() -> None:
     rounds = 1 if wants_quick_run(__doc__) else 30
     with _servers() as ports:
         print_table(
-            ["Client", "Prompt", "Direct, µs", "Proxied, µs", "Ratio", f"At most {_TARGET}"],
+            [
+                "Client",
+                "Prompt",
+                "Direct, µs",
+                "Proxied, µs",
+                "Added, ms",
+                f"At most {_MOST_ADDED_MS}",
+            ],
             _rows(ports, rounds),
         )
 
