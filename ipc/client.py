@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ucmd.ipc.control import SocketPath, candidate_sockets
 from ucmd.ipc.identity import own_identity
-from ucmd.ipc.kv_cache import KVCache
+from ucmd.ipc.kv_cache import KVCache, Layers
 from ucmd.ipc.layout import TensorGroup
 from ucmd.ipc.namespace import Namespace
 from ucmd.ipc.open_namespaces import OpenNamespaces
@@ -64,11 +64,13 @@ class Client:
         facts: Mapping[str, str] | None = None,
         names: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,
+        layers: Layers | None = None,
     ) -> KVCache:
         """Binds a whole model's KV tensors, each with the block as dimension 0, to the cache.
 
-        With `windows`, `tensors` has one list of tensors for each group. `Namespace` explains the
-        other arguments.
+        With `windows`, `tensors` has one list of tensors for each group. `layers` has the same
+        shape, and gives each tensor's layer for `Transfer.wait_layer`. By default that is its
+        position in its list. `Namespace` explains the other arguments.
         """
         groups = _inspect_groups(tensors, grouped=windows is not None)
         namespace = Namespace(
@@ -80,10 +82,15 @@ class Client:
             names,
             dict(labels or {}),
         )
-        return KVCache(self, namespace, "all", groups)
+        return KVCache(self, namespace, "all", groups, layers)
 
     def open(
-        self, namespace: Namespace, tensors: Sequence[Any] | None = None, shard: str | None = None
+        self,
+        namespace: Namespace,
+        tensors: Sequence[Any] | None = None,
+        shard: str | None = None,
+        *,
+        layers: Layers | None = None,
     ) -> KVCache:
         """Binds a worker's tensors as one shard of a namespace, or with none, only looks it up."""
         if tensors is None:
@@ -93,13 +100,14 @@ class Client:
         if shard is None or shard not in namespace.shards:
             raise ValueError(f"shard must be one of {sorted(namespace.shards)}, not {shard!r}")
         groups = _inspect_groups(tensors, grouped=len(namespace.windows) > 1)
-        found = [group.layout if group else None for group in groups]
-        if found != list(namespace.shards[shard]):
+        found = [group and group.layout[:2] for group in groups]
+        declared = [layout and layout[:2] for layout in namespace.shards[shard]]
+        if found != declared:
             raise ValueError(
                 f"the tensors have the layout {found}, "
-                f"but shard {shard!r} is declared as {list(namespace.shards[shard])}"
+                f"but shard {shard!r} is declared as {declared}"
             )
-        return KVCache(self, namespace, shard, groups)
+        return KVCache(self, namespace, shard, groups, layers)
 
     @property
     def connected(self) -> bool:

@@ -1,21 +1,26 @@
 """The text that describes a namespace, as the daemon stores it.
 
-It is lines of compact JSON: the identity, which alone is hashed, a string for each name, and an
-object of labels. csrc/cache/description.h merges those that several engines give.
+It is lines of compact JSON: the identity, which alone is hashed, an array that names its family
+and lists its slices, a string for each name, and an object of labels.
+csrc/cache/description.h merges those that several engines give.
 """
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ucmd import _native
+from ucmd.ipc.keys import KEY_BYTES
 
 MAX_NAMES = 16
+UNSPLIT_LABEL = "shares only with its own split"  # It says why, for `ucmctl doctor`.
 _MAX_NAME_CHARACTERS = 256
 _MAX_LABEL_CHARACTERS = 160
 _MAX_LABELS_BYTES = 16 << 10
+_FAMILY = re.compile(r'\["([0-9a-f]{32})"')
 
 
 class Description(NamedTuple):
@@ -23,19 +28,24 @@ class Description(NamedTuple):
     model: str
     names: list[str]
     labels: dict[str, str]
+    family: bytes | None  # Its digest.
+
+
+def digest_of(text: bytes) -> bytes:
+    return sha256(text).digest()[:KEY_BYTES]
 
 
 def compact_json(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
-def describe(identity: bytes, names: Sequence[str], labels: Mapping[str, str]) -> bytes:
+def describe(required: bytes, names: Sequence[str], labels: Mapping[str, str]) -> bytes:
     """Names and labels are only for people, so too many are cut, and stop no engine."""
     distinct = dict.fromkeys(_shortened(name, _MAX_NAME_CHARACTERS) for name in names if name)
     lines = list(map(compact_json, distinct))[:MAX_NAMES]
     if labels:
         lines.append(compact_json(dict(_leading_labels(labels))))
-    text = identity
+    text = required
     for line in lines:
         if len(text) + len(line) < _native.MAX_DESCRIPTION_BYTES:
             text += b"\n" + line
@@ -49,7 +59,9 @@ def parse_description(text: bytes) -> Description:
     model = str(parts.get("model", "")) if isinstance(parts, dict) else ""
     names = [value for value in values if isinstance(value, str)][:MAX_NAMES]
     labels = next((value for value in values if isinstance(value, dict)), {})
-    return Description(identity, model, names, {key: str(each) for key, each in labels.items()})
+    family = next(filter(None, map(_FAMILY.match, lines)), None)
+    texts = {key: str(each) for key, each in labels.items()}
+    return Description(identity, model, names, texts, bytes.fromhex(family[1]) if family else None)
 
 
 def _parse(line: str) -> Any:

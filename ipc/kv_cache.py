@@ -1,5 +1,6 @@
 """Lookups, loads and stores in one namespace."""
 
+import functools
 import operator
 import time
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from ucmd import _native
 from ucmd.ipc.faults import Fault
 from ucmd.ipc.keys import BlockHashes, native_keys, salt_digest_of
 from ucmd.ipc.mover import Groups
-from ucmd.ipc.namespace import Namespace, native_spec, shard_number
+from ucmd.ipc.namespace import Namespace, family_digest, native_spec, shard_number
 from ucmd.ipc.request import Request
 from ucmd.ipc.transfer import Transfer
 
@@ -23,6 +24,7 @@ _TIERS = ("hbm", "dram", "ssd", "store", None)
 LONGEST_PIN_SECONDS = 30 * 86400
 
 Floors = Mapping[int, int]
+Layers = Sequence[int] | Sequence[Sequence[int]]
 Salt = str | bytes | None
 
 
@@ -38,7 +40,12 @@ class KVCache:
     """Made by `Client.register` or `Client.open`. A miss or a fault is a smaller count."""
 
     def __init__(
-        self, client: "Client", namespace: Namespace, shard: str | None, groups: Groups
+        self,
+        client: "Client",
+        namespace: Namespace,
+        shard: str | None,
+        groups: Groups,
+        layers: Layers | None = None,
     ) -> None:
         self.namespace = namespace
         self._client = client
@@ -60,9 +67,21 @@ class KVCache:
         self._movable = [part.tensor for part in parts if hasattr(part.tensor, "data_ptr")]
         self._addresses = [tensor.data_ptr() for tensor in self._movable]
         layouts = [group.native() if group else None for group in groups]
-        self._binding = _native.Binding(self._spec, shard_number(namespace, shard), layouts)
+        self._binding = _native.Binding(
+            self._spec, shard_number(namespace, shard), layouts, _layer_spans(groups, layers)
+        )
         if (runtime := client._live_runtime()) and (mover := runtime.mover(self._device)):
             mover.prepare(layouts)  # A GPU's set-up is paid for now, not by a request.
+
+    @functools.cached_property
+    def family(self) -> bytes:
+        """A digest that is the same for all the namespaces that share blocks with this one."""
+        return family_digest(self.namespace)
+
+    def layer_wise_limit(self) -> int:
+        """How many blocks one client's layer-wise loads can be sure to have under way at once."""
+        session = self._session()
+        return session.layer_wise_limit(self._spec) if session else 0
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """The longest usable prefix, in blocks. It is held until it is loaded, or for a while."""
@@ -179,6 +198,7 @@ class KVCache:
         *,
         floors: Floors | None = None,
         handoff: bool = False,
+        layer_wise: bool = False,
         stream: Any = None,
     ) -> Transfer:
         """Starts copying the keys' blocks into the tensors, at `block_ids`.
@@ -186,8 +206,19 @@ class KVCache:
         With several groups, `block_ids` has a list for each. Only the window of a windowed group
         is loaded, and none of it before the group's entry in `floors`. Its other ids may be None.
         `handoff` is as for `request`.
+
+        With `layer_wise`, it copies layer after layer if DRAM grants every block at once, and then
+        cannot fail or be cancelled. Otherwise it is an ordinary load. See `Transfer.wait_layer`.
         """
-        return self._transfer(False, keys, block_ids, stream, floors=floors, handoff=bool(handoff))
+        return self._transfer(
+            False,
+            keys,
+            block_ids,
+            stream,
+            floors=floors,
+            handoff=bool(handoff),
+            layer_wise=bool(layer_wise),
+        )
 
     def store(
         self,
@@ -321,6 +352,7 @@ class KVCache:
         salt: int = 0,
         floors: Floors | None = None,
         handoff: bool = False,
+        layer_wise: bool = False,
     ) -> Transfer:
         if self._binding is None:
             raise ValueError("this cache was opened with no tensors, so it can only look up")
@@ -345,6 +377,7 @@ class KVCache:
             handoff,
             salt,
             list(self._checked(floors).items()) if floors else (),
+            layer_wise,
         )
         session = self._session()
         runtime = self._client._runtime
@@ -370,6 +403,21 @@ class KVCache:
         if len(ids) != len(self._groups) or not all(map(_is_list, ids)):
             raise ValueError(f"block_ids needs a list for each of the {len(self._groups)} groups")
         return [_as_list(group_ids) for group_ids in ids]
+
+
+def _layer_spans(groups: Groups, layers: Any) -> list[tuple[int, int, int, int]]:
+    if layers is None:
+        layers = [None] * len(groups)
+    elif not all(map(_is_list, layers)):
+        layers = [layers]
+    if len(layers) != len(groups):
+        raise ValueError(f"layers needs a list for each of the {len(groups)} groups")
+    return sorted(
+        (layer, number, begin, end)
+        for number, group in enumerate(groups)
+        if group
+        for layer, begin, end in group.spans(layers[number])
+    )
 
 
 def _label(task: str | None) -> str:

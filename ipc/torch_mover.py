@@ -10,8 +10,8 @@ import torch
 from ucmd import _native
 from ucmd.ipc import gpu_memory
 from ucmd.ipc.faults import FaultLog
-from ucmd.ipc.layout import Strided
 from ucmd.ipc.mover import Groups, Mover
+from ucmd.ipc.strided import Strided
 
 # Not every dtype can be indexed, and no copy may rewrite a NaN.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -2,14 +2,19 @@
 
 import itertools
 import math
+import operator
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 from ucmd import _native
 from ucmd.ipc.faults import Fault
 
 _WAIT_SLICE_SECONDS = 0.1  # So that Ctrl-C gets through.
+
+# Makes a stream wait for so many leading layers of a load.
+OrderStream = Callable[[_native.Transfer, int, Any], None]
 
 
 class Transfer:
@@ -44,10 +49,40 @@ class Transfer:
             self._lane.reap()
         return self._native.count()
 
+    def wait_granted(self, timeout: float | None = None) -> bool:
+        """Waits until a load has begun layer by layer, and so cannot fail, or else returns False."""
+        return self._wait_layers(0, timeout)
+
+    def wait_layer(self, index: int, timeout: float | None = None, *, stream: Any = None) -> int:
+        """Returns how many leading blocks have this layer, and all before it, in place.
+
+        For an ordinary load it is `wait`. For a layer-wise one on a GPU, it returns once the copies
+        are queued, and makes `stream`, by default the current one, wait for them.
+        """
+        if operator.index(index) < 0:
+            raise ValueError(f"layers are numbered from 0, so there is no layer {index}")
+        layers = min(int(index) + 1, _native.MAX_LAYERS)
+        started = time.monotonic()
+        if not self._wait_layers(layers, timeout):
+            return self.wait(timeout and timeout - (time.monotonic() - started))
+        if self._lane and self._lane.order_stream:
+            self._lane.order_stream(self._native, layers, stream)
+        return self._native.count()
+
     @property
     def added(self) -> int:
         """How many blocks a store has added so far, in all its groups. The cache had the rest."""
         return self._native.added()
+
+    def _wait_layers(self, layers: int, timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._inherited():
+            seconds = min(deadline - time.monotonic(), _WAIT_SLICE_SECONDS)
+            if (ready := self._native.wait_layers(layers, seconds)) is not None:
+                return ready
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the load has not got that far after {timeout} s")
+        return False
 
     def _inherited(self) -> bool:
         return self._lane is not None and self._lane.pid != os.getpid()
@@ -58,6 +93,7 @@ class Lane:
 
     def __init__(self, copier: _native.Copier, on_fault: Callable[[Fault, str], None]) -> None:
         self.pid = os.getpid()
+        self.order_stream: OrderStream | None = None
         self._native = _native.Lane(copier)
         self._on_fault = on_fault
         self._tickets = itertools.count()

@@ -11,6 +11,7 @@ from support.child import Child
 from support.daemon import Daemon
 from support.drives import Drive, NoFuse
 from support.engine import Engine
+from support.splits import SplitEngine
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ.pop("UCM_SOCKET", None)
@@ -80,6 +81,16 @@ def faulty_drive(start_drive):
 def start_engine(cleanups):
     def start(socket, **options):
         engine = Engine(socket, **options)
+        cleanups.callback(engine.client.close)
+        return engine
+
+    return start
+
+
+@pytest.fixture
+def start_split(cleanups):
+    def start(daemon, *arguments, **options):
+        engine = SplitEngine(daemon.socket, *arguments, **options)
         cleanups.callback(engine.client.close)
         return engine
 

@@ -7,6 +7,7 @@ from ucmd.ipc.kv_cache import KVCache, Match
 from ucmd.ipc.layout import BlockLayout, block_layout
 from ucmd.ipc.namespace import Namespace
 from ucmd.ipc.request import Request
+from ucmd.ipc.slices import Slice
 from ucmd.ipc.transfer import Transfer
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Match",
     "Namespace",
     "Request",
+    "Slice",
     "Transfer",
     "block_hashes",
     "block_layout",

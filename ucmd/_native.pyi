@@ -25,6 +25,7 @@ FAILED: int
 MAX_DESCRIPTION_BYTES: int
 MAX_BLOCK_BYTES: int
 MAX_RUNS: int
+MAX_LAYERS: int
 REGISTRATION_BYTES: int
 KERNEL_SOURCE: str
 ADDRESSING_SOURCE: str
@@ -144,7 +145,13 @@ class RingServer:
     def next_job(self, backend: int, seconds: float, /) -> tuple[int, str, dict[str, Any]] | None:
         """Waits for (a job's id, its kind, its arguments)."""
     def finish_job(
-        self, job: int, results: Sequence[int], checksums: Sequence[int], /, stamps: bytes = b""
+        self,
+        job: int,
+        results: Sequence[int],
+        checksums: Sequence[int],
+        /,
+        stamps: bytes = b"",
+        siblings: Sequence[bytes] = (),
     ) -> None: ...
     def abandon_jobs(self, backend: int, /) -> None: ...
     def forget_shared(self, digests: bytes, /) -> None: ...
@@ -217,6 +224,11 @@ class Replay:
 def hash_of_key(key: bytes, /) -> bytes: ...
 
 class NamespaceSpec:
+    @staticmethod
+    def unpack(packed: bytes, /) -> NamespaceSpec: ...
+    @property
+    def description(self) -> bytes: ...
+    def shard_bytes(self, group: int, /) -> list[int]: ...
     @property
     def digest(self) -> bytes: ...
     def __init__(
@@ -228,7 +240,12 @@ class Layout:
 
 class Binding:
     def __init__(
-        self, space: NamespaceSpec, shard: int, layouts: Sequence[Layout | None], /
+        self,
+        space: NamespaceSpec,
+        shard: int,
+        layouts: Sequence[Layout | None],
+        layers: Sequence[tuple[int, int, int, int]],
+        /,
     ) -> None: ...
     def prepare(
         self,
@@ -243,6 +260,7 @@ class Binding:
         handoff: bool,
         salt: int,
         floors: Sequence[tuple[int, int]],
+        layer_wise: bool,
     ) -> Transfer: ...
 
 _PrefixAnswer = tuple[int, int, int, bool, bytes]  # Fault, count, present, pending, body.
@@ -278,6 +296,7 @@ class Session:
     def end_request(self, space: NamespaceSpec, request: int, reply_tokens: int, /) -> None: ...
     def open(self, space: NamespaceSpec, /) -> None: ...
     def close_all_but(self, spaces: list[NamespaceSpec], /) -> None: ...
+    def layer_wise_limit(self, space: NamespaceSpec, /) -> int: ...
     def has_stores(self) -> bool: ...
     def poll_stores(
         self,
@@ -301,6 +320,8 @@ class Transfer:
     def done(self) -> bool: ...
     def cancel(self) -> None: ...
     def wait(self, seconds: float, /) -> bool: ...
+    def wait_layers(self, layers: int, seconds: float, /) -> bool | None:
+        """False if it does not go layer by layer, and None if the time ran out."""
     def count(self) -> int: ...
     def added(self) -> int: ...
 
@@ -346,6 +367,7 @@ def cuda_copier(
     /,
 ) -> Copier: ...
 def cuda_gate(copier: Copier, stream: int, /) -> int: ...
+def cuda_follow_layers(copier: Copier, transfer: Transfer, layers: int, stream: int, /) -> None: ...
 def cuda_shape(layout: Layout, /) -> tuple[int, int, int]: ...
 def cuda_set_paths(
     copier: Copier, layout: Layout, paths: Sequence[tuple[int, CudaPath]], /

@@ -73,7 +73,8 @@ nb::tuple about_prefix(nb::handle keys, Call call) {
 Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb::handle keys,
                          const nb::list& block_ids, nb::handle parent, std::string_view task,
                          uint32_t decoded, bool essential, bool durable, bool handoff,
-                         uint64_t salt, const std::vector<std::pair<uint16_t, uint32_t>>& floors) {
+                         uint64_t salt, const std::vector<std::pair<uint16_t, uint32_t>>& floors,
+                         bool layer_wise) {
   Transfer::Order order;
   order.storing = storing;
   order.binding = binding.shared;
@@ -84,6 +85,7 @@ Handle<Transfer> prepare(const Handle<const Binding>& binding, bool storing, nb:
   order.essential = essential;
   order.durable = durable;
   order.handoff = handoff;
+  order.layer_wise = layer_wise && !storing;
   order.salt = salt;
   order.floors = {floors.begin(), floors.end()};
   const size_t count = order.keys.size();
@@ -128,6 +130,21 @@ void bind_descriptions(nb::module_& module) {
                spec.groups.push_back({window, shard_bytes});
              new (self) SpaceHandle{std::make_shared<NamespaceSpec>(std::move(spec))};
            })
+      .def_static("unpack",
+                  [](const nb::bytes& packed) {
+                    try {
+                      return SpaceHandle{
+                          std::make_shared<NamespaceSpec>(NamespaceSpec::unpack(view_of(packed)))};
+                    } catch (const ProtocolError& error) {
+                      throw std::invalid_argument(error.what());
+                    }
+                  })
+      .def_prop_ro("description",
+                   [](const SpaceHandle& self) {
+                     return nb::bytes(self->description.data(), self->description.size());
+                   })
+      .def("shard_bytes",
+           [](const SpaceHandle& self, size_t group) { return self->groups.at(group).shard_bytes; })
       .def_prop_ro("digest",
                    [](const SpaceHandle& self) { return nb::bytes(&self->digest, sizeof(Hash)); });
 
@@ -144,15 +161,20 @@ void bind_descriptions(nb::module_& module) {
   nb::class_<Handle<const Binding>>(module, "Binding")
       .def("__init__",
            [](Handle<const Binding>* self, const SpaceHandle& space, uint16_t shard,
-              const std::vector<std::optional<Handle<const Layout>>>& layouts) {
+              const std::vector<std::optional<Handle<const Layout>>>& layouts,
+              const std::vector<std::tuple<uint32_t, uint16_t, uint32_t, uint32_t>>& layers) {
              Binding binding{space.shared, shard, {}};
+             for (const auto& [layer, group, begin, end] : layers) {
+               binding.layers.push_back({layer, group, begin, end});
+             }
              for (const auto& layout : layouts) {
                binding.layouts.push_back(layout ? layout->shared : nullptr);
              }
              new (self) Handle<const Binding>{std::make_shared<Binding>(std::move(binding))};
            })
       .def("prepare", &prepare, "storing"_a, "keys"_a, "block_ids"_a, "parent"_a.none(), "task"_a,
-           "decoded"_a, "essential"_a, "durable"_a, "handoff"_a, "salt"_a, "floors"_a);
+           "decoded"_a, "essential"_a, "durable"_a, "handoff"_a, "salt"_a, "floors"_a,
+           "layer_wise"_a);
 }
 
 void bind_session(nb::module_& module) {
@@ -207,6 +229,10 @@ void bind_session(nb::module_& module) {
              const ArenaSize arena = self->arena();
              return std::pair(uint64_t{arena.pages} * self->page_bytes(), arena.epoch);
            })
+      .def("layer_wise_limit",
+           [](Self& self, const SpaceHandle& space) {
+             return self->layer_wise_limit(*space.shared);
+           })
       .def("has_stores", [](Self& self) { return self->has_stores(); })
       .def("poll_stores", &poll_stores)
       .def(
@@ -251,9 +277,18 @@ void bind_transfers(nb::module_& module) {
       .def(
           "wait", [](Self& self, double seconds) { return self->wait(from_seconds(seconds)); },
           WithoutGil())
+      .def(
+          "wait_layers",
+          [](Self& self, uint32_t layers, double seconds) -> std::optional<bool> {
+            const auto answer = self->layers().wait(layers, from_seconds(seconds));
+            if (answer == LayerProgress::kNotYet) return std::nullopt;
+            return answer == LayerProgress::kReady;
+          },
+          WithoutGil())
       .def("added", [](Self& self) { return self->added(); })
       .def("count", [](Self& self) { return self->count(); });
 
+  module.attr("MAX_LAYERS") = LayerProgress::kAllLayers;
   module.def("instruction_sets", &instruction_sets);
   nb::class_<Handle<Copier>>(module, "Copier");
   module.def("cpu_copier", [](size_t threads, std::string_view instruction_set) {

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "client/transfer.h"
 #include "cuda/cuda_copier.h"
 #include "kernel_source.h"
 
@@ -57,6 +58,11 @@ void bind_cuda(nb::module_& module) {
   module.def("cuda_gate", [](const Handle<Copier>& copier, DriverHandle stream) {
     return cuda_copier_of(copier).gate_after(stream);
   });
+  module.def("cuda_follow_layers",
+             [](const Handle<Copier>& copier, const Handle<Transfer>& transfer, uint32_t layers,
+                DriverHandle stream) {
+               cuda_copier_of(copier).follow_layers(transfer->layers(), layers, stream);
+             });
   module.def("cuda_shape", [](const Handle<const Layout>& layout) {
     const Shape shape = Shape::of(*layout.shared);
     return std::tuple(shape.runs, shape.run_bytes, shape.word_bytes);

@@ -68,6 +68,7 @@ nb::dict to_dict(const NamespaceStats& space) {
   nb::dict dict = to_dict(space.traffic);
   dict["digest"] = nb::bytes(&space.digest, sizeof(Hash));
   dict["description"] = nb::bytes(space.description.data(), space.description.size());
+  dict["family"] = nb::bytes(&space.family, sizeof(Hash));
   dict["serial"] = space.serial;
   dict["quota"] = space.quota;
   dict["private"] = space.is_private;

@@ -70,6 +70,9 @@ nb::object next_job(RingServer& server, BackendId backend, double seconds) {
   arguments["cutoff"] = job->cutoff;
   arguments["before"] = to_bytes(job->before);
   arguments["leading"] = job->leading;
+  nb::list specs;
+  for (const auto& [digest, packed] : job->specs) specs.append(to_bytes(packed));
+  arguments["specs"] = specs;
   return nb::make_tuple(job->id, kKinds[static_cast<size_t>(job->kind)], arguments);
 }
 
@@ -142,13 +145,19 @@ void bind_tiering(nb::module_& module, nb::class_<RingServer>& server) {
       .def(
           "finish_job",
           [](RingServer& self, uint64_t job, std::vector<int64_t> results,
-             std::vector<uint64_t> checksums, const nb::bytes& packed) {
+             std::vector<uint64_t> checksums, const nb::bytes& packed,
+             const std::vector<nb::bytes>& packed_specs) {
             std::vector<Stamp> stamps(packed.size() / sizeof(Stamp));
             std::ranges::copy(view_of(packed).first(stamps.size() * sizeof(Stamp)),
                               std::as_writable_bytes(std::span(stamps)).begin());
-            self.finish_job(job, {std::move(results), std::move(checksums), std::move(stamps)});
+            Outcome outcome{std::move(results), std::move(checksums), std::move(stamps)};
+            for (const nb::bytes& spec : packed_specs) {
+              outcome.siblings.push_back(NamespaceSpec::unpack(view_of(spec)));
+            }
+            self.finish_job(job, std::move(outcome));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg("stamps") = nb::bytes(""))
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("stamps") = nb::bytes(""),
+          nb::arg("siblings") = nb::list())
       .def("set_service",
            method(+[](Tiering& tiering, BackendId id, bool readable, bool writable, bool resting) {
              tiering.set_service(id, readable, writable, resting);

@@ -49,13 +49,17 @@ void Adoption::list(EntryId id) {
   Entry& entry = dram_.entries()[id];
   if (const Namespace* space = namespaces_.vouch_for(entry.key)) {
     const BlockId block = dram_.claim(space->first_group + entry.key.group, entry.key);
-    if (!dram_.publish(block, id)) throw std::runtime_error("its table lists a key twice");
-    namespaces_.entry_added(entry.key, &Namespace::dram);
+    if (dram_.entry_of(block, entry.key.space, entry.key.shard) != kNone) {
+      throw std::runtime_error("its table lists a key twice");
+    }
+    const bool published = dram_.publish(block, id, space->shards_needed[entry.key.group]);
+    if (published) namespaces_.entry_added(entry.key, &Namespace::dram);
     dram_.unclaim(block);
-  } else {  // Its namespace had no note yet, or no room for one.
-    entry.state = EntryState::kUnlisted;
-    dram_.destroy_if_unused(id);
+    if (published) return;
   }
+  // Its namespace had no note yet, or no room for one, or another has the whole block.
+  entry.state = EntryState::kUnlisted;
+  dram_.destroy_if_unused(id);
 }
 
 void Adoption::narrow_to(Owners alive) {

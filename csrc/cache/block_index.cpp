@@ -53,7 +53,7 @@ void BlockIndex::find_all(GroupId group, std::span<const Hash> hashes,
       found[i] = slots[at].id();
       if (found[i] != kNone) {
         __builtin_prefetch(&blocks_[found[i]]);
-        __builtin_prefetch(&blocks_[found[i]].shards);
+        __builtin_prefetch(&blocks_[found[i]].whole);
       }
     }
     if (const size_t i = step - 2 * kLead; i < count && found[i] != kNone) {
@@ -109,9 +109,8 @@ void BlockIndex::move_some_slots() {
   if (moved_homes_ == old_slots_.size()) old_slots_ = Table();
 }
 
-BlockId BlockIndex::erase(BlockId id) {
-  Block& block = blocks_[id];
-  assert(block.unused() && block.group != kNone);
+void BlockIndex::remove_slot(BlockId id) {
+  const Block& block = blocks_[id];
   const uint32_t tag = tag_of(block.group, block.hash);
   Table& table = table_of(tag);
   Slot* const slots = table.data();
@@ -126,6 +125,21 @@ BlockId BlockIndex::erase(BlockId id) {
     }
   }
   slots[gap] = {};
+}
+
+void BlockIndex::regroup(BlockId id, GroupId group) {
+  // It counts as an addition, or the old table could fill before its keys have moved.
+  if (!old_slots_.empty()) move_some_slots();
+  remove_slot(id);
+  blocks_[id].group = group;
+  const uint32_t tag = tag_of(group, blocks_[id].hash);
+  place(table_of(tag), {tag, ~id});
+}
+
+BlockId BlockIndex::erase(BlockId id) {
+  Block& block = blocks_[id];
+  assert(block.unused() && block.group != kNone);
+  remove_slot(id);
   --size_;
   if (id == shortcut_from_) shortcut_from_ = kNone;
 

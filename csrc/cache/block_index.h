@@ -10,7 +10,7 @@ namespace ucmd {
 
 using BlockId = uint32_t;
 using EntryId = uint32_t;
-using GroupId = uint32_t;  // One group of layers of one namespace.
+using GroupId = uint32_t;  // One group of layers of one family of namespaces.
 constexpr uint32_t kNone = UINT32_MAX;
 
 // One block hash of one group, with an entry for each shard that has been stored.
@@ -24,7 +24,8 @@ struct Block {
   uint32_t children = 0;
   uint32_t claims = 0;  // Holds and transfers that keep it from eviction.
   EntryId first_entry = kNone;
-  uint32_t shards = 0;  // How many entries it has.
+  uint16_t shards = 0;  // How many entries it has.
+  bool whole = false;   // Its entries are all the shards of one namespace, so it is a hit.
 
   bool resident() const { return shards > 0; }
   bool evictable() const { return resident() && claims == 0 && children == 0; }
@@ -52,6 +53,8 @@ class BlockIndex {
   BlockId find_or_add(GroupId group, const Hash& hash);
   // Removes an unused block and returns its parent, which has lost a child.
   BlockId erase(BlockId id);
+  // Moves a block to a group that lacks its hash. It keeps its id and all else.
+  void regroup(BlockId id, GroupId group);
   // Links are hints: the first parent stays, and a link that would close a cycle is ignored.
   void link(BlockId child, BlockId parent);
 
@@ -75,6 +78,7 @@ class BlockIndex {
   Table& table_of(uint32_t tag) { return is_in_old_table(tag) ? old_slots_ : slots_; }
   template <bool kGrowing>
   void find_all(GroupId group, std::span<const Hash> hashes, std::span<BlockId> found) const;
+  void remove_slot(BlockId id);
   void start_doubling();
   void move_some_slots();
   BlockId root_of(BlockId block);

@@ -41,23 +41,38 @@ Cache::Cache(const CacheOptions& options)
   };
   retirement_.add_tier(dram(), &Namespace::dram);
   dram().on_victim = [this](BlockId victim) { follow_eviction(victim); };
+  namespaces_.on_regrouped = std::bind_front(&Cache::regroup, this);
   requests_.count = [this](const Hash& space, const LookupCounts& counts) {
     count_lookup(space, counts);
   };
   configure(options.settings);
 }
 
+// It reads every index in one go, but only once in the life of what ucmd 0.1 stored.
+void Cache::regroup(const Namespace& space, GroupId old_first_group) {
+  for (auto& [id, client] : attachments_) {
+    for (auto& [grant_id, grant] : client.grants) {
+      if (grant.space == &space) grant.go_stale();
+    }
+  }
+  auto move_in = [&](Tier& tier) {
+    tier.regroup(old_first_group, space.first_group, space.spec.groups.size());
+  };
+  for (const auto& tier : tiers_) {
+    if (tier) move_in(*tier);
+  }
+  if (drives()) move_in(drives()->tier);
+}
+
 // Leaves nothing behind that only the victim made useful.
 void Cache::follow_eviction(BlockId victim) {
   if (!any_parts_) return;
-  const EntryKey key = dram().entries()[dram().index()[victim].first_entry].key;
+  const EntryKey key = dram().key_of(victim);
   const Namespace& space = namespaces_.of(key);
   const auto& groups = space.spec.groups;
   if (groups[key.group].window > 0) return;
   if (drives() && drives()->find(space, key.group, key.block) != kNone) return;
-  if (dram().index()[victim].shards < space.shards_needed[key.group]) {
-    requests_.lost_shards(space, key.block);
-  }
+  if (!dram().is_whole(victim)) requests_.lost_shards(space, key.block);
   // Any hit that could use a window's block needs the block of full attention with the same key.
   for (size_t group = 0; group < groups.size(); ++group) {
     if (groups[group].window == 0) continue;
@@ -176,8 +191,14 @@ void Cache::record_match(Attachment& client, Namespace& space, const Request& re
   }
 }
 
+std::vector<std::byte> Cache::slices_of(Attachment& client, const Request& request) {
+  const Namespace* source = namespaces_.find(request.source);
+  if (source == nullptr || source->family != space_of(client, request).family) return {};
+  return NamespaceSpec{source->spec.digest, source->spec.groups, source->slices}.pack();
+}
+
 Reply Cache::grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
-                   std::vector<Placement>& placements) {
+                   std::vector<Placement>& placements, Hash* source) {
   Namespace& space = space_of(client, request);
   Chain chain{space,
               request.group,
@@ -223,6 +244,10 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   chain.continues = grant.admission.continues;
   GrantBuilder builder(client, request, chain, std::move(reachable), grant);
   Verdict verdict = grant.storing ? builder.reserve(drives()) : builder.acquire();
+  if (verdict == Verdict::kOtherSource) {
+    if (source) *source = builder.other_source();
+    return {verdict};
+  }
   const uint32_t built = grant.count;
   grant.describe(placements);
   if (grant.count < built) verdict = grant.count > 0 ? Verdict::kMore : Verdict::kEnd;
@@ -254,7 +279,7 @@ Verdict Cache::consult_tiering(const Chain& chain, const Grant& grant, Verdict v
     pending = grant.durable && grant.count < grant.admission.keys && tiering_->writer.draining() &&
               grant.block_bytes <= dram().capacity_bytes();
   } else {
-    tiering_->reader.loaded(grant.stakes[0].claims);
+    tiering_->reader.loaded(grant.stakes[0].claims, chain.space.shards_needed[chain.group]);
     pending = tiering_->read_ahead(chain, grant.count);
   }
   return verdict == Verdict::kEnd && pending ? Verdict::kPending : verdict;
@@ -293,13 +318,14 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
         if (client.counted) stake.tier->count_load();
       } else if (stake.place != kDram) {
         const bool serving = serving_pools_ >> stake.place & 1;
-        const uint16_t shard = stake.tier->entries()[pin.entry].key.shard;
         // DRAM may have been purged of the block meanwhile.
-        const bool in_dram = dram().entry_of(grant.stakes[0].claims[pin.position], shard) != kNone;
+        const bool in_dram = dram().serves(grant.stakes[0].claims[pin.position],
+                                           grant.space->spec.digest, grant.shard);
         if (serving && in_dram && !lost[pin.position]) {
-          stake.tier->publish(stake.claims[pin.position], pin.entry);
+          stake.tier->publish(stake.claims[pin.position], pin.entry, 0);
         }
-      } else if (dram().publish(stake.claims[pin.position], pin.entry)) {
+      } else if (dram().publish(stake.claims[pin.position], pin.entry,
+                                grant.space->shards_needed[grant.group])) {
         namespaces_.entry_added(dram().entries()[pin.entry].key, &Namespace::dram);
         ++stored;
       } else {
@@ -349,8 +375,8 @@ Time Cache::expire(Time now) {
 void Cache::diagnose() {
   misses_ = std::make_unique<Misses>(dram(), drives());
   requests_.misses = misses_.get();
-  namespaces_.on_added = [this](const EntryKey& key) { misses_->stored(key); };
-  namespaces_.on_damaged = [this](const EntryKey& key) { misses_->damaged(key.space, key.block); };
+  namespaces_.on_added = std::bind_front(&Misses::stored, misses_.get());
+  namespaces_.on_damaged = std::bind_front(&Misses::damaged, misses_.get());
 }
 
 void Cache::add_pool(Place place, const TierOptions& options) {

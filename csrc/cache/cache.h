@@ -110,12 +110,14 @@ class Cache {
   uint32_t pin(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
   // For each key, kInDram and kOnSsd if that tier has the block in every shard. Windows count only
   // for a model with no full attention.
-  std::vector<uint8_t> tiers_of(const Hash& digest, std::span<const Hash> keys);
+  std::vector<uint8_t> tiers_of(const Hash& family, std::span<const Hash> keys);
   // Call before reading the traffic.
   void count_open_requests() { requests_.count_all(); }
-  // Serves a kAcquire or a kReserve.
+  // Empty if `source` is no namespace of the client's family.
+  std::vector<std::byte> slices_of(Attachment& client, const Request& request);
+  // Serves a kAcquire or a kReserve. A kOtherSource sets `source`.
   Reply grant(Attachment& client, const Request& request, std::span<const Hash> keys, Time now,
-              std::vector<Placement>& placements);
+              std::vector<Placement>& placements, Hash* source = nullptr);
   Reply commit(Attachment& client, const Request& request, Time now);
   void release(Attachment& client, uint64_t grant_id);
   // Ends holds and makes grants stale as they fall due. Returns when to call again.
@@ -171,6 +173,7 @@ class Cache {
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, OpenRequest* open, Time now);
   void finish_closing(Attachment& client);
+  void regroup(const Namespace& space, GroupId old_first_group);
   void follow_eviction(BlockId victim);
   Verdict consult_tiering(const Chain& chain, const Grant& grant, Verdict verdict);
   // Returns how many entries DRAM has gained.

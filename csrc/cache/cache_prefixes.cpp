@@ -27,13 +27,12 @@ std::vector<Whereabouts> Cache::locate(Attachment& client, const Request& reques
 }
 
 Whereabouts Cache::whereabouts(const Namespace& space, size_t group, const Hash& key) {
-  auto is_whole_in = [&](const Tier& tier) {
-    const BlockId block = tier.index().find(space.first_group + group, key);
-    return block != kNone && tier.index()[block].shards == space.shards_needed[group];
-  };
-  if (is_whole_in(dram())) {
+  const GroupId group_id = space.first_group + group;
+  if (dram().is_whole(dram().index().find(group_id, key))) {
     for (uint32_t pools = serving_pools_; pools != 0; pools &= pools - 1) {
-      if (is_whole_in(*tiers_[std::countr_zero(pools)])) return Whereabouts::kHbm;
+      const Tier& pool = *tiers_[std::countr_zero(pools)];
+      const uint32_t shards = pool.shards_of(pool.index().find(group_id, key), space.spec.digest);
+      if (shards == space.shards_needed[group]) return Whereabouts::kHbm;
     }
     return Whereabouts::kDram;
   }
@@ -42,17 +41,16 @@ Whereabouts Cache::whereabouts(const Namespace& space, size_t group, const Hash&
   return Backends::is_drive(backend) ? Whereabouts::kSsd : Whereabouts::kStore;
 }
 
-std::vector<uint8_t> Cache::tiers_of(const Hash& digest, std::span<const Hash> keys) {
+std::vector<uint8_t> Cache::tiers_of(const Hash& family, std::span<const Hash> keys) {
   std::vector<uint8_t> tiers(keys.size());
-  const Namespace* space = namespaces_.find(digest);
+  const Namespace* space = namespaces_.of_family(family);
   if (space == nullptr) return tiers;
   const auto& groups = space->spec.groups;
   const bool any_full = std::ranges::count(groups, 0u, &GroupSpec::window) > 0;
   auto is_whole_in = [&](const Tier& tier, const Hash& key) {
     for (size_t group = 0; group < groups.size(); ++group) {
       if (any_full && groups[group].window > 0) continue;
-      const BlockId block = tier.index().find(space->first_group + group, key);
-      if (block == kNone || tier.index()[block].shards != space->shards_needed[group]) return false;
+      if (!tier.is_whole(tier.index().find(space->first_group + group, key))) return false;
     }
     return true;
   };
@@ -81,7 +79,7 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
     const size_t first = present.size();
     for (size_t at = window_start(groups[group], length); at < length; ++at) {
       const BlockId block = dram().index().find(space.first_group + group, keys[at]);
-      if (block != kNone && dram().index()[block].shards == space.shards_needed[group]) {
+      if (dram().is_whole(block)) {
         present.push_back(block);
         continue;
       }

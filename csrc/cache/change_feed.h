@@ -13,15 +13,15 @@ namespace ucmd {
 // It says only which blocks changed. A watcher then asks where they are, so order does not matter.
 class ChangeFeed {
  public:
-  uint64_t watch(const Hash& space) {
-    watchers_[++last_id_].space = space;
+  uint64_t watch(const Hash& family) {
+    watchers_[++last_id_].family = family;
     return last_id_;
   }
   void unwatch(uint64_t id) { watchers_.erase(id); }
 
-  void note(const Hash& space, const Hash& block) {
+  void note(const Hash& family, const Hash& block) {
     for (auto& [id, watcher] : watchers_) {
-      if (watcher.space != space || !watcher.blocks) continue;
+      if (watcher.family != family || !watcher.blocks) continue;
       if (watcher.blocks->size() == kMaxBlocks) {
         watcher.blocks.reset();
       } else if (watcher.blocks->empty() || watcher.blocks->back() != block) {
@@ -39,7 +39,7 @@ class ChangeFeed {
   static constexpr size_t kMaxBlocks = 1 << 16;
 
   struct Watcher {
-    Hash space;
+    Hash family;
     std::optional<std::vector<Hash>> blocks{std::in_place};
   };
 

@@ -17,6 +17,7 @@ Description Description::parse(std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = next_line();
     if (line.starts_with('"') && parsed.names.size() < kMaxNames) parsed.names.emplace_back(line);
+    if (line.starts_with('[')) parsed.family = line;
     if (line.starts_with('{')) parsed.labels = line;
   }
   return parsed;
@@ -27,6 +28,7 @@ std::string Description::text() const {
   auto add = [&](const std::string& line) {
     if (!line.empty() && text.size() + line.size() < kMaxDescriptionBytes) text += '\n' + line;
   };
+  add(family);
   std::ranges::for_each(names, add);
   add(labels);
   return text;
@@ -38,6 +40,7 @@ void Description::learn(const Description& other) {
   }
   // The oldest give way, but not the first: metrics go by that one.
   if (names.size() > kMaxNames) names.erase(names.begin() + 1, names.end() - (kMaxNames - 1));
+  if (family.empty()) family = other.family;
   if (labels.empty()) labels = other.labels;
 }
 

@@ -29,6 +29,9 @@ struct Chain {
 
   GroupId group_id() const { return space.first_group + group; }
   uint32_t block_bytes() const { return space.spec.groups[group].shard_bytes[shard]; }
+  bool is_served(const Tier& tier, BlockId block) const {
+    return tier.serves(block, space.spec.digest, shard);
+  }
   // A windowed group has no parent links: a window is useful without the blocks before it.
   bool linked() const { return space.spec.groups[group].window == 0; }
   // Every shard transfers the same keys, so one of them speaks for the request.

@@ -5,14 +5,11 @@
 namespace ucmd {
 namespace {
 
-// One grant takes at most the first of these fractions of a tier, and one client the second.
-constexpr uint64_t kGrantShare = 16;
-constexpr uint64_t kClientShare = 4;
+constexpr uint64_t kGrantShare = 16;  // One grant takes at most this fraction of a tier.
 
-size_t allowed_blocks(const Attachment& client, const Stake& stake, uint32_t block_bytes,
+size_t allowed_blocks(const Attachment& client, const Stake& stake, uint64_t padded,
                       uint64_t max_bytes) {
   const uint64_t capacity = stake.tier->capacity_bytes();
-  const uint64_t padded = stake.tier->padded(block_bytes);
   const uint64_t pinned = client.pinned_bytes(stake.place);
   const uint64_t share = std::max(capacity / kClientShare, padded);
   const uint64_t per_grant = std::max(std::min(capacity / kGrantShare, max_bytes), padded);
@@ -23,30 +20,52 @@ size_t allowed_blocks(const Attachment& client, const Stake& stake, uint32_t blo
 
 GrantBuilder::GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
                            std::vector<Stake> tiers, Grant& grant)
-    : chain_(chain),
+    : client_(client),
+      chain_(chain),
       grant_(grant),
       has_home_pool_(tiers.size() > 1 && tiers[1].place == request.home_pool) {
   grant.stakes = std::move(tiers);
   for (const Stake& stake : grant.stakes) {
     const uint64_t max_bytes = stake.place == kDram ? request.max_dram_bytes : UINT64_MAX;
     Allowance& allowance = allowances_.emplace_back(
-        Allowance{allowed_blocks(client, stake, chain.block_bytes(), max_bytes),
+        Allowance{allowed_blocks(client, stake, stake.tier->padded(chain.block_bytes()), max_bytes),
                   std::vector<BlockId>(chain.keys.size())});
     stake.tier->index().find_many(chain.group_id(), chain.keys, allowance.found);
   }
 }
 
+// Returns false if the block is not of the request's source.
+bool GrantBuilder::find_entries(BlockId block) {
+  const Tier& dram = *grant_.stakes[0].tier;
+  const Request& request = chain_.request;
+  entries_.clear();
+  if (request.source_shards.none()) {
+    const EntryId own = dram.entry_of(block, chain_.space.spec.digest, chain_.shard);
+    if (own != kNone) entries_.push_back(own);
+  } else if (dram.is_whole(block) && dram.key_of(block).space == request.source) {
+    dram.for_each_entry(block, [&](EntryId id) {
+      if (request.source_shards[dram.entries()[id].key.shard]) entries_.push_back(id);
+    });
+    if (entries_.size() != request.source_shards.count()) throw ProtocolError("no such shard");
+    std::ranges::sort(entries_, {}, [&](EntryId id) { return dram.entries()[id].key.shard; });
+  }
+  return !entries_.empty();
+}
+
 Verdict GrantBuilder::acquire() {
   std::vector<Stake>& stakes = grant_.stakes;
-  auto entry_in = [&](size_t source, uint32_t position) {
-    return stakes[source].tier->entry_of(allowances_[source].found[position], chain_.shard);
+  const Tier& dram = *stakes[0].tier;
+  auto entry_in = [&](size_t pool, uint32_t position) {
+    const BlockId block = allowances_[pool].found[position];
+    return stakes[pool].tier->entry_of(block, chain_.space.spec.digest, chain_.shard);
   };
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> not_at_home;
   const size_t end = std::min(chain_.keys.size(), home_allowance());
   uint32_t position = 0;
   for (; position < end; ++position) {
-    if (entry_in(0, position) == kNone) {
+    const BlockId block = allowances_[0].found[position];
+    if (!chain_.is_served(dram, block)) {
       verdict = Verdict::kEnd;
       break;
     }
@@ -54,13 +73,25 @@ Verdict GrantBuilder::acquire() {
     while (source < stakes.size() && entry_in(source, position) == kNone) ++source;
     // A pool with no allowance left ends the grant, since the next one reads it faster than DRAM.
     if (source == stakes.size() || (position == 0 && allowances_[source].blocks == 0)) source = 0;
+    if (source == 0 && !find_entries(block)) {
+      other_source_ = dram.is_whole(block) ? dram.key_of(block).space : chain_.space.spec.digest;
+      if (position == 0) verdict = Verdict::kOtherSource;
+      break;
+    }
+    if (source == 0 && stakes[0].pins.empty() && chain_.request.source_shards.any()) {
+      uint64_t padded = 0;  // It pins whole entries, however little of them it reads.
+      for (const EntryId id : entries_) padded += dram.padded(dram.entries()[id].key.bytes);
+      allowances_[0].blocks =
+          allowed_blocks(client_, stakes[0], padded, chain_.request.max_dram_bytes);
+    }
     if (allowances_[source].blocks == 0) {
       if (position == 0) verdict = Verdict::kBusy;
       break;
     }
     --allowances_[source].blocks;
-    stakes[source].pin_for_reading(position, entry_in(source, position));
-    stakes[0].claim_next(chain_, allowances_[0].found[position]);
+    if (source > 0) entries_.assign(1, entry_in(source, position));
+    for (const EntryId entry : entries_) stakes[source].pin_for_reading(position, entry);
+    stakes[0].claim_next(chain_, block);
     if (has_home_pool_ && entry_in(1, position) == kNone) not_at_home.push_back(position);
   }
   grant_.count = position;
@@ -77,7 +108,7 @@ Verdict GrantBuilder::reserve(const Drives* drives) {
   uint32_t position = 0;
   for (; position < end; ++position) {
     const BlockId found = allowances_[0].found[position];
-    if (dram.tier->entry_of(found, chain_.shard) == kNone &&
+    if (!chain_.is_served(*dram.tier, found) &&
         !(drives && drives->has_sound_copy(chain_.space, chain_.group, chain_.keys[position]))) {
       if (missing.size() == most_missing) {
         if (position == 0) verdict = Verdict::kBusy;

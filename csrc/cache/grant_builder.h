@@ -12,7 +12,10 @@ class GrantBuilder {
   GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
                std::vector<Stake> tiers, Grant& grant);
 
+  // A grant reads the DRAM entries of one namespace, which the request names.
   Verdict acquire();
+  // After a kOtherSource.
+  const Hash& other_source() const { return other_source_; }
   // Blocks that the drives have, if there are any, are in place already.
   Verdict reserve(const Drives* drives);
 
@@ -23,13 +26,17 @@ class GrantBuilder {
     std::vector<BlockId> found;
   };
 
+  bool find_entries(BlockId block);
   size_t home_allowance() const;
   void fill_home_pool(std::vector<uint32_t> positions);
 
+  const Attachment& client_;
   const Chain& chain_;
   Grant& grant_;
   bool has_home_pool_;
   std::vector<Allowance> allowances_;  // One per stake.
+  std::vector<EntryId> entries_;       // Those in DRAM that the current block is read from.
+  Hash other_source_;
 };
 
 }  // namespace ucmd

@@ -56,7 +56,7 @@ size_t Matcher::find_run(const Namespace& space, size_t group, std::span<const H
     index.find_many(space.first_group + group, keys.subspan(start, count),
                     std::span(found).subspan(start));
     for (size_t i = start; i < start + count; ++i) {
-      if (found[i] != kNone && index[found[i]].shards == space.shards_needed[group]) continue;
+      if (tier_.is_whole(found[i])) continue;
       if (!is_below(space, group, keys[i])) return i;
     }
   }
@@ -70,7 +70,7 @@ void Matcher::strike_broken_windows(const Namespace& space, size_t group,
   index.find_many(space.first_group + group, keys, found);
   size_t present = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
-    const bool hit = found[i] != kNone && index[found[i]].shards == space.shards_needed[group];
+    const bool hit = tier_.is_whole(found[i]);
     present = hit || is_below(space, group, keys[i]) ? present + 1 : 0;
     if (present < i + 1 - first_needed(space, group, i + 1)) usable_[i / 8] &= ~(1 << i % 8);
   }
@@ -109,7 +109,7 @@ std::span<const BlockId> Matcher::use_below(const Namespace& space, std::span<co
           }
         }
         BlockId& block = found_[group][start_ + i];
-        if (below_->in_dram(space, group, block)) continue;
+        if (tier_.is_whole(block)) continue;
         if (block == kNone) block = tier_.index().find_or_add(group_id, keys[i]);
         if (i >= first_loaded) {
           reader.want(space, group, keys[i], start_ + i > 0 ? &prompt[start_ + i - 1] : nullptr,

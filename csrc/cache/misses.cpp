@@ -41,24 +41,26 @@ std::optional<MissCause> Misses::cause_of(const Namespace& space, const Hash& ke
   for (size_t group = 0; group < space.spec.groups.size(); ++group) {
     const BlockId above = dram_.index().find(space.first_group + group, key);
     uint32_t shards = above == kNone ? 0 : dram_.index()[above].shards;
-    if (drives_ != nullptr && shards != space.shards_needed[group]) {
+    bool is_whole = dram_.is_whole(above);
+    if (drives_ != nullptr && !is_whole) {
       const BlockIndex& index = drives_->tier.index();
       const BlockId below = index.find(space.first_group + group, key);
       if (below != kNone && index[below].resident()) {
         if (!drives_->readable(below)) return kTooSlow;
-        shards = std::max(shards, index[below].shards);
+        shards += index[below].shards;
+        is_whole = index[below].whole;
       }
     }
-    whole &= shards == space.shards_needed[group];
+    whole &= is_whole;
     some |= shards > 0;
     lacks_full_group |= shards == 0 && space.spec.groups[group].window == 0;
   }
   if (whole) return std::nullopt;
   const auto seen = seen_.find(scramble(key));
-  if (seen == (tag_of(space.spec.digest) | 1)) return kDamaged;
+  if (seen == (tag_of(space) | 1)) return kDamaged;
   if (some && !lacks_full_group) return kIncomplete;
   if (!seen) return some ? kIncomplete : kNeverStored;
-  return (*seen & ~1u) == tag_of(space.spec.digest) ? kEvicted : kOtherNamespace;
+  return (*seen & ~1u) == tag_of(space) ? kEvicted : kOtherNamespace;
 }
 
 }  // namespace ucmd

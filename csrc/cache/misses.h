@@ -8,25 +8,26 @@
 namespace ucmd {
 
 // Says why each block of a lookup missed. It remembers the last million or so hashes that were
-// stored, and under which namespace. An older one counts as never stored.
+// stored, and in which family. An older one counts as never stored.
 class Misses {
  public:
   Misses(Tier& dram, const Drives* drives);
 
   void set_drives(const Drives& drives) { drives_ = &drives; }
   void back_table() { seen_.back(); }
-  void stored(const EntryKey& key) { remember(key.block, tag_of(key.space)); }
-  void damaged(const Hash& space, const Hash& block) { remember(block, tag_of(space) | 1); }
-  bool was_stored(const Hash& space, const Hash& block) const {
+  void stored(const Namespace& space, const Hash& block) { remember(block, tag_of(space)); }
+  void damaged(const Namespace& space, const Hash& block) { remember(block, tag_of(space) | 1); }
+  bool was_stored(const Namespace& space, const Hash& block) const {
     const auto seen = seen_.find(scramble(block));
     return seen && (*seen & ~1u) == tag_of(space);
   }
+
   // `missed` are the keys after the hit. `late` says that a shared store has yet to answer for
   // them.
   MissCounts explain(const Namespace& space, std::span<const Hash> missed, bool late) const;
 
  private:
-  static uint32_t tag_of(const Hash& space) { return scramble(space) << 1; }
+  static uint32_t tag_of(const Namespace& space) { return scramble(space.family->digest) << 1; }
   void remember(const Hash& block, uint32_t value);
   // Nothing if the block is whole, and so missed only because of one before it.
   std::optional<MissCause> cause_of(const Namespace& space, const Hash& key) const;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cache/description.h"
+#include "ipc/family.h"
 
 namespace ucmd {
 
@@ -13,38 +14,75 @@ Namespace& Namespaces::open(NamespaceSpec spec, EntryId note) {
   if (known && known->spec.groups != spec.groups) {
     throw ProtocolError("a known namespace was opened with other block sizes");
   }
-  if (known && known->spec.description != spec.description) learn_names(*known, spec.description);
   Namespace& space = known ? *known : add(std::move(spec));
+  ++space.attachments;  // First, since it may lose blocks as it joins a family.
+  if (known && known->spec.description != spec.description) learn_names(*known, spec.description);
   if (note != kNone && space.note == kNone) {
     space.note = note;
     noted_.insert(&space);
   } else if (note != kNone) {  // A crash left two, and `learn_names` has merged them.
     notes_.remove(note);
   }
-  ++space.attachments;
   return space;
 }
 
 Namespace& Namespaces::add(NamespaceSpec spec) {
   const Hash digest = spec.digest;
-  const GroupId first_group = take_group_ids(spec.groups.size());
-  Namespace& space =
-      by_digest_.emplace(digest, Namespace{std::move(spec), first_group, {}}).first->second;
+  Namespace& space = by_digest_.emplace(digest, Namespace{std::move(spec)}).first->second;
   const Description description = Description::parse(space.spec.description);
   space.block_tokens = description.block_tokens();
   space.is_private = description.is_private();
   space.serial = next_serial_++;
   by_serial_[space.serial] = &space;
   for (const GroupSpec& group : space.spec.groups) {
-    by_group_[first_group + space.group_bytes.size()] = &space;
     const auto absent = std::ranges::count(group.shard_bytes, 0u);
     space.shards_needed.push_back(group.shard_bytes.size() - absent);
     space.group_bytes.push_back(
         std::accumulate(group.shard_bytes.begin(), group.shard_bytes.end(), uint64_t{0}));
     space.position_bytes += space.group_bytes.back();
   }
+  space.slices = description.family;
+  join_family(space);
   assign_quota(space);
   return space;
+}
+
+// Whatever it is offered must not put it among namespaces whose groups are other ones.
+void Namespaces::join_family(Namespace& space) {
+  const auto& groups = space.spec.groups;
+  Hash digest = space.spec.digest;
+  if (!space.is_private) digest = family_digest(space.slices).value_or(digest);
+  for (const Namespace* other; (other = of_family(digest)); digest.low += 1) {
+    if (!space.is_private && !other->is_private &&
+        std::ranges::equal(other->spec.groups, groups, {}, &GroupSpec::window,
+                           &GroupSpec::window)) {
+      break;
+    }
+  }
+  const auto [found, is_new] = families_.try_emplace(digest, Family{digest, space.first_group});
+  Family& family = found->second;
+  if (family.first_group == kNone) family.first_group = take_group_ids(groups.size());
+  for (size_t group = 0; is_new && group < groups.size(); ++group) {
+    by_group_[family.first_group + group] = &family;
+  }
+  family.members.push_back(&space);
+  space.family = &family;
+  space.first_group = family.first_group;
+}
+
+void Namespaces::leave_family(Namespace& space) {
+  Family& family = *std::exchange(space.family, nullptr);
+  std::erase(family.members, &space);
+  if (!family.members.empty()) return;
+  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
+    by_group_.erase(family.first_group + group);
+  }
+  families_.erase(Hash(family.digest));
+}
+
+const Namespace* Namespaces::of_family(const Hash& digest) const {
+  const auto found = families_.find(digest);
+  return found == families_.end() ? nullptr : found->second.members.front();
 }
 
 // The ids go round, passing over those that are in use.
@@ -61,6 +99,14 @@ void Namespaces::learn_names(Namespace& space, std::string_view offered) {
   std::string text = description.text();
   if (text == space.spec.description) return;
   space.spec.description = std::move(text);
+  // ucmd 0.1 knew no families, so what it stored learns of its own when an engine opens it.
+  if (space.slices.empty() && space.family->members.size() == 1 && !description.family.empty()) {
+    space.slices = description.family;
+    const GroupId old_first_group = space.first_group;
+    leave_family(space);
+    join_family(space);
+    if (space.first_group != old_first_group) on_regrouped(space, old_first_group);
+  }
   assign_quota(space);
   if (space.note != kNone) write_note(space);
   on_renamed(space);
@@ -164,8 +210,8 @@ const Namespace* Namespaces::vouch_for(const EntryKey& key) const {
 
 void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
   Namespace& space = by_digest_.at(key.space);
-  on_added(key);
-  changes.note(key.space, key.block);
+  on_added(space, key.block);
+  changes.note(space.family->digest, key.block);
   ++(space.*tier).entries;
   (space.*tier).payload_bytes += key.bytes;
   // One that has no note, for lack of room, tries again as it grows.
@@ -175,15 +221,19 @@ void Namespaces::entry_added(const EntryKey& key, Usage Namespace::* tier) {
 
 void Namespaces::entry_removed(const EntryKey& key, Usage Namespace::* tier) {
   Namespace& space = by_digest_.at(key.space);
-  changes.note(key.space, key.block);
+  changes.note(space.family->digest, key.block);
   --(space.*tier).entries;
   (space.*tier).payload_bytes -= key.bytes;
   forget_if_unused(space);
 }
 
 std::optional<size_t> Namespaces::quota_of(GroupId group) const {
-  const Namespace* space = of_group(group);
-  return space ? space->quota : std::nullopt;
+  const Namespace* some = of_group(group);
+  if (some == nullptr) return std::nullopt;
+  for (const Namespace* space : some->family->members) {
+    if (space->quota) return space->quota;
+  }
+  return std::nullopt;
 }
 
 std::optional<uint64_t> Namespaces::for_some(uint64_t serial, size_t count,
@@ -198,9 +248,7 @@ void Namespaces::forget_if_unused(Namespace& space) {
   // The notes have little room, and the drives may hold very many namespaces.
   remove_note(space);
   if (space.attachments + space.lower.entries > 0) return;
-  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
-    by_group_.erase(space.first_group + group);
-  }
+  leave_family(space);
   by_serial_.erase(space.serial);
   by_digest_.erase(Hash(space.spec.digest));
 }

@@ -24,13 +24,26 @@ struct Usage {
   }
 };
 
+struct Namespace;
+
+// The namespaces that hold one model, each split over shards in its own way. They have the same
+// groups, and so the same blocks in every index: a block that one has stored is a hit for all. A
+// namespace that names no family is alone in one that has its own digest.
+struct Family {
+  Hash digest;
+  GroupId first_group;
+  std::vector<Namespace*> members{};
+};
+
 struct Namespace {
   NamespaceSpec spec;
-  GroupId first_group;                  // Its groups have consecutive ids.
-  std::vector<uint32_t> shards_needed;  // Per group: a block is a hit with this many entries.
-  std::vector<uint64_t> group_bytes{};  // Per group: one block, over all shards.
-  uint64_t position_bytes = 0;          // Their sum.
-  uint64_t attachments = 0;             // Whatever has it open: clients, and parts of the daemon.
+  Family* family = nullptr;
+  GroupId first_group = kNone;            // The family's. Its groups have consecutive ids.
+  std::string slices{};                   // The line of its description that names the family.
+  std::vector<uint32_t> shards_needed{};  // Per group: a block is whole with this many entries.
+  std::vector<uint64_t> group_bytes{};    // Per group: one block, over all shards.
+  uint64_t position_bytes = 0;            // Their sum.
+  uint64_t attachments = 0;               // Whatever has it open: clients, and parts of the daemon.
   Usage dram{};
   Usage lower{};
   uint32_t block_tokens = 0;
@@ -59,10 +72,12 @@ class Namespaces {
   const Namespace& of(const EntryKey& key) const { return by_digest_.at(key.space); }
   Namespace* find(const Hash& digest);
   const Namespace* find(const Hash& digest) const;
-  // Null if it is forgotten. An id comes back only once four billion others have been given out.
+  // Some member of a family, or null if it is forgotten.
+  const Namespace* of_family(const Hash& digest) const;
+  // The same. An id comes back only once four billion others have been given out.
   Namespace* of_group(GroupId group) const {
     const auto found = by_group_.find(group);
-    return found == by_group_.end() ? nullptr : found->second;
+    return found == by_group_.end() ? nullptr : found->second->members.front();
   }
   // The namespace of a key that was read back from storage, or null if none has such an entry.
   const Namespace* vouch_for(const EntryKey& key) const;
@@ -82,8 +97,10 @@ class Namespaces {
   std::optional<size_t> quota_of(GroupId group) const;
 
   // Told of each entry that DRAM or the lower tier gains, and of each that fails its checksum.
-  std::function<void(const EntryKey&)> on_added = [](const EntryKey&) {};
-  std::function<void(const EntryKey&)> on_damaged = on_added;
+  std::function<void(const Namespace&, const Hash& block)> on_added = [](auto&, auto&) {};
+  std::function<void(const Namespace&, const Hash& block)> on_damaged = on_added;
+  // Told when a namespace has joined a family. Its blocks still have their old groups.
+  std::function<void(const Namespace&, GroupId old_first_group)> on_regrouped;
   // Told when the description of a namespace has gained names or labels.
   std::function<void(const Namespace&)> on_renamed = [](const Namespace&) {};
   // The digests that are being purged. Their blocks must not move between tiers meanwhile.
@@ -94,6 +111,8 @@ class Namespaces {
 
  private:
   Namespace& add(NamespaceSpec spec);
+  void join_family(Namespace& space);
+  void leave_family(Namespace& space);
   GroupId take_group_ids(size_t count);
   void learn_names(Namespace& space, std::string_view offered);
   void assign_quota(Namespace& space);
@@ -105,7 +124,8 @@ class Namespaces {
   EntryTable& notes_;
   std::vector<std::string> quota_models_;
   std::unordered_map<Hash, Namespace, HashHasher> by_digest_;
-  std::unordered_map<GroupId, Namespace*> by_group_;
+  std::unordered_map<Hash, Family, HashHasher> families_;
+  std::unordered_map<GroupId, Family*> by_group_;
   std::map<uint64_t, Namespace*> by_serial_;
   std::unordered_set<Namespace*> noted_;
   uint64_t next_serial_ = 0;

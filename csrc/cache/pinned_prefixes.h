@@ -25,7 +25,7 @@ class PinnedPrefixes {
   PinnedPrefixes(Tier& dram, Namespaces& namespaces) : dram_(dram), namespaces_(namespaces) {}
 
   static uint64_t id_of(const Namespace& space, std::span<const Hash> keys) {
-    return keys.empty() ? 0 : scramble(keys.back(), scramble(space.spec.digest));
+    return keys.empty() ? 0 : scramble(keys.back(), scramble(space.family->digest));
   }
   // Replaces any pin of the same keys. Returns how many of the leading ones there was room for.
   size_t pin(const Namespace& space, std::span<const Hash> keys, uint64_t salt, uint64_t until) {

@@ -26,7 +26,7 @@ Recorder::Note* Recorder::add(Kind kind, const Namespace& space, std::span<const
   }
   bytes_ += bytes;
   Note& note = batch_.notes.emplace_back(
-      Note{kind, now, space.spec.digest, space.position_bytes, {keys.begin(), keys.end()}});
+      Note{kind, now, space.family->digest, space.position_bytes, {keys.begin(), keys.end()}});
   if (has_parts(space.spec) || space.spec.windowed()) note.groups = groups;
   return &note;
 }

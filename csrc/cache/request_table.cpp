@@ -45,6 +45,7 @@ OpenRequest& RequestTable::open(const Namespace& space, uint64_t id, uint32_t fi
   return slots_[slot] = {.slot = slot,
                          .id = id,
                          .space = space.spec.digest,
+                         .first_group = space.first_group,
                          .keys = {keys.begin(), keys.end()},
                          .first_position = first_position,
                          .prompt_keys = static_cast<uint32_t>(keys.size())};
@@ -86,7 +87,7 @@ RequestTable::Found RequestTable::by_key(const Namespace& space, const Hash& key
   if (!value) return {};
   OpenRequest& request = slots_[*value % kMaxOpenRequests];
   const uint32_t index = *value >> kSlotBits;
-  if (request.space != space.spec.digest || index >= request.keys.size()) return {};
+  if (request.first_group != space.first_group || index >= request.keys.size()) return {};
   return request.keys[index] == key ? Found{&request, request.first_position + index} : Found{};
 }
 
@@ -98,7 +99,7 @@ OpenRequest* RequestTable::take_load(const Namespace& space, const Hash& first_k
     while (const auto value = by_key_.take(name)) {
       OpenRequest& request = slots_[*value % kMaxOpenRequests];
       const auto& hit = request.unloaded_hit;
-      if (request.space != space.spec.digest || !hit) continue;
+      if (request.first_group != space.first_group || !hit) continue;
       if (hit->first != first_key || (exact && hit->second != last_key)) continue;
       request.unloaded_hit.reset();
       return &request;

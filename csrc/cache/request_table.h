@@ -24,10 +24,11 @@ struct LookupCounts {
 // What the daemon knows of one request of an engine. Positions count from its prompt's first block.
 struct OpenRequest {
   uint32_t slot = kNone;
-  uint64_t id = 0;  // 0 if no lookup came before its stores.
-  Hash space;
-  bool named = false;  // The client chose its id.
-  bool begun = false;  // One of its blocks has been loaded or offered.
+  uint64_t id = 0;              // 0 if no lookup came before its stores.
+  Hash space;                   // Of its first message.
+  GroupId first_group = kNone;  // Any namespace of that family may go on with it.
+  bool named = false;           // The client chose its id.
+  bool begun = false;           // One of its blocks has been loaded or offered.
   bool ended = false;  // Stores may still come, but a lookup with its id is another request's.
   uint32_t lookups = 0;
   Time active_at{};
@@ -116,7 +117,7 @@ class RequestTable {
 
 enum class Purpose : uint8_t { kStored = 1, kFirstHit, kLastHit, kChosenId, kKeyAsId, kEnd };
 
-// Keys that are alike in two namespaces, or that are used for two purposes, get unrelated names.
+// Keys that are alike in two families, or that are used for two purposes, get unrelated names.
 inline uint64_t name_in(const Namespace& space, const Hash& key, Purpose purpose) {
   const uint64_t salt = uint64_t{space.first_group} << 8 | static_cast<uint8_t>(purpose);
   return scramble(key, salt * 0x9e3779b97f4a7c15);

@@ -199,13 +199,14 @@ void Requests::label(const Namespace& space, OpenRequest& request) {
 
 // Whether a shard of a block is in DRAM or below it.
 bool Requests::has(const Namespace& space, uint16_t group, uint16_t shard, const Hash& key) const {
-  return dram_.entry_of(dram_.index().find(space.first_group + group, key), shard) != kNone ||
+  const BlockId block = dram_.index().find(space.first_group + group, key);
+  return dram_.serves(block, space.spec.digest, shard) ||
          (drives_ && drives_->find(space, group, key) != kNone);
 }
 
 bool Requests::was_there(const Namespace& space, const Hash& key) const {
   return ends_.find(name_in(space, key, Purpose::kEnd)) ||
-         (misses && misses->was_stored(space.spec.digest, key));
+         (misses && misses->was_stored(space, key));
 }
 
 void Requests::remember_end(const Namespace& space, const Hash& key) {
@@ -239,7 +240,7 @@ Admission Requests::admit(const Chain& chain) {
   if (chain.in_first_shard()) recorder_.transferred(chain, chain.keys, true);
   blocks_.resize(chain.keys.size());
   dram_.index().find_many(chain.group_id(), chain.keys, blocks_);
-  auto lacks = [&](BlockId block) { return dram_.entry_of(block, chain.shard) == kNone; };
+  auto lacks = [&](BlockId block) { return !chain.is_served(dram_, block); };
   const size_t first_missing = std::ranges::find_if(blocks_, lacks) - blocks_.begin();
   auto [request, position] = join(chain, first_missing);
   Admission admission{.continues = request != nullptr, .keys = chain.keys.size()};
@@ -307,7 +308,7 @@ void Requests::stored(const Grant& grant, Time now) {
   const Stake& stake = grant.stakes[0];
   if (grant.admission.request == kNone || stake.claims.empty() || stake.pins.empty()) return;
   OpenRequest& request = table_[grant.admission.request];
-  if (request.space != grant.space->spec.digest) return;  // It has been forgotten meanwhile.
+  if (request.first_group != grant.space->first_group) return;  // It has been forgotten meanwhile.
   if (!request.essential && !has_parts(grant.space->spec)) return;  // Parent links are enough.
   protection_.keep(request, stake.claims, grant.space->spec.groups[grant.group].window == 0, now);
 }

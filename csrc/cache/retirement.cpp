@@ -53,7 +53,10 @@ Time Retirement::advance(Time now) {
       chosen_.pop_back();
     }
   } else if (sweep_) {
-    auto doomed = [&](BlockId, const Entry& entry) { return namespaces_.of(entry.key).ending; };
+    auto doomed = [&](BlockId block, const Entry&) {
+      return sweep_->tier().any_entry(
+          block, [&](const Entry& entry) { return namespaces_.of(entry.key).ending; });
+    };
     if (!sweep_->step(doomed)) sweep_.reset();
   } else if (auto next = std::ranges::find(tiers_, true, &Swept::wanted); next != tiers_.end()) {
     next->wanted = false;
@@ -81,6 +84,8 @@ void Retirement::review(Namespace& space, Time now) {
   next_review_ =
       std::min(next_review_, now + (space.is_private ? grace - idle : kLongestReviewGap));
   if (!space.had_client && idle < kDay) return;
+  // Its blocks are hits for the rest of its family.
+  if (std::ranges::any_of(space.family->members, &Namespace::clients)) return;
   const double days = std::floor(std::chrono::duration<double>(idle) / kDay);
   const size_t groups_bytes =
       space.spec.groups.size() * space.spec.groups[0].shard_bytes.size() * 4;

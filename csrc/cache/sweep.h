@@ -15,6 +15,7 @@ class Sweep {
 
   // Returns whether there is more to do.
   bool step(const Doomed& doomed);
+  const Tier& tier() const { return *tier_; }
   uint64_t evicted() const { return evicted_; }
 
  private:

@@ -82,10 +82,19 @@ BlockId Tier::claim(GroupId group, const Hash& hash, const Hash* parent_hash) {
   return block;
 }
 
-EntryId Tier::entry_of(BlockId block, uint16_t shard) const {
-  EntryId entry = block == kNone ? kNone : index_[block].first_entry;
-  while (entry != kNone && entries_[entry].key.shard != shard) entry = entries_[entry].next;
-  return entry;
+EntryId Tier::entry_of(BlockId block, const Hash& space, uint16_t shard) const {
+  for (EntryId id = block == kNone ? kNone : index_[block].first_entry; id != kNone;
+       id = entries_[id].next) {
+    if (entries_[id].key.shard == shard && entries_[id].key.space == space) return id;
+  }
+  return kNone;
+}
+
+uint32_t Tier::shards_of(BlockId block, const Hash& space) const {
+  uint32_t shards = 0;
+  if (block == kNone) return shards;
+  for_each_entry(block, [&](EntryId id) { shards += entries_[id].key.space == space; });
+  return shards;
 }
 
 bool Tier::has_refused(EntryId entry, const Retention& retention) const {
@@ -145,9 +154,9 @@ EntryId Tier::record(const EntryKey& key, const Stamp& stamp, uint8_t volume, bo
   return entry;
 }
 
-bool Tier::publish(BlockId id, EntryId entry_id) {
+bool Tier::publish(BlockId id, EntryId entry_id, uint32_t shards_needed) {
   Entry& entry = entries_[entry_id];
-  if (entry_of(id, entry.key.shard) != kNone) return false;
+  if (serves(id, entry.key.space, entry.key.shard) || index_[id].shards == UINT16_MAX) return false;
   Block& block = index_[id];
   assert(block.claims > 0);
   entry.state.store(EntryState::kPublished, std::memory_order_release);
@@ -160,7 +169,28 @@ bool Tier::publish(BlockId id, EntryId entry_id) {
   } else {
     policy_->grew(id, padded(entry.key.bytes));
   }
+  if (block.shards >= shards_needed && shards_of(id, entry.key.space) == shards_needed) {
+    if (block.shards > shards_needed) keep_only(id, entry.key.space);
+    block.whole = true;
+  }
   return true;
+}
+
+void Tier::keep_only(BlockId id, const Hash& space) {
+  Block& block = index_[id];
+  policy_->removed(id);  // A policy knows of no way for a block to shrink.
+  uint64_t bytes = 0;
+  for (EntryId* link = &block.first_entry; *link != kNone;) {
+    Entry& entry = entries_[*link];
+    if (entry.key.space == space) {
+      bytes += padded(entry.key.bytes);
+      link = &entry.next;
+    } else {
+      --block.shards;
+      withdraw(block, std::exchange(*link, entry.next));
+    }
+  }
+  policy_->added(id, bytes);
 }
 
 // The old one goes first, since the next daemon would refuse a table that lists a key twice.
@@ -193,20 +223,32 @@ void Tier::evict(BlockId id) {
   if (!block.resident()) return;
   policy_->removed(id);
   for (EntryId next = std::exchange(block.first_entry, kNone); next != kNone;) {
-    const EntryId entry_id = std::exchange(next, entries_[next].next);
-    Entry& entry = entries_[entry_id];
-    entry.state.store(EntryState::kUnlisted, std::memory_order_relaxed);
-    // A crash must not find the record published once its key or pages begin to change.
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    stats_.payload_bytes -= entry.key.bytes;
-    listed_bytes_ -= padded(entry.key.bytes);
-    if (on_withdraw) on_withdraw(block, entry);
-    destroy_if_unused(entry_id);
+    withdraw(block, std::exchange(next, entries_[next].next));
   }
   block.shards = 0;
+  block.whole = false;
   --stats_.blocks;
   ++stats_.evicted_blocks;
   settle(id);
+}
+
+void Tier::withdraw(const Block& block, EntryId id) {
+  Entry& entry = entries_[id];
+  entry.state.store(EntryState::kUnlisted, std::memory_order_relaxed);
+  // A crash must not find the record published once its key or pages begin to change.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  stats_.payload_bytes -= entry.key.bytes;
+  listed_bytes_ -= padded(entry.key.bytes);
+  if (on_withdraw) on_withdraw(block, entry);
+  destroy_if_unused(id);
+}
+
+void Tier::regroup(GroupId from, GroupId to, size_t count) {
+  for (BlockId id = 0; id < index_.id_limit(); ++id) {
+    const GroupId group = index_[id].group - from;
+    if (index_[id].group == kNone || group >= count) continue;
+    index_.find(to + group, index_[id].hash) == kNone ? index_.regroup(id, to + group) : evict(id);
+  }
 }
 
 // Follows up on a block's loss of a claim, a child or its entries.

@@ -99,8 +99,17 @@ class Tier {
     if (--index_[block].claims == 0 && index_[block].children == 0) settle(block);
   }
 
-  // The published entry of a shard, or kNone.
-  EntryId entry_of(BlockId block, uint16_t shard) const;
+  // The published entry of a namespace's shard, or kNone.
+  EntryId entry_of(BlockId block, const Hash& space, uint16_t shard) const;
+  // How many shards of a namespace it has.
+  uint32_t shards_of(BlockId block, const Hash& space) const;
+  bool is_whole(BlockId block) const { return block != kNone && index_[block].whole; }
+  // Whether a shard can be loaded: from its own entry, or from another namespace's.
+  bool serves(BlockId block, const Hash& space, uint16_t shard) const {
+    return is_whole(block) || entry_of(block, space, shard) != kNone;
+  }
+  // The key of some entry of a resident block. Those of a whole block are all of one namespace.
+  const EntryKey& key_of(BlockId block) const { return entries_[index_[block].first_entry].key; }
   // Whether this entry, or a further shard of its block, may be kept no longer.
   bool has_refused(EntryId entry, const Retention& retention) const;
   // Evicts a block, or ends claims so that one can go. Returns false if neither is possible.
@@ -113,8 +122,10 @@ class Tier {
   // than its size if it is compressed.
   EntryId create_at(const EntryKey& key, const Stamp& stamp, uint8_t volume,
                     std::span<const Extent> extents);
-  // Returns false, and changes nothing, if the block already has that shard.
-  bool publish(BlockId block, EntryId entry);
+  // Returns false, and changes nothing, if the block already serves that shard. The first namespace
+  // to have its `shards_needed` makes the block whole, and what others have of it is withdrawn.
+  // With 0 it never is, so each namespace keeps its own copy.
+  bool publish(BlockId block, EntryId entry, uint32_t shards_needed);
   // Publishes a copy in the place of a block's entry.
   void replace(BlockId block, EntryId old, EntryId copy);
   void pin(EntryId entry, Owners owner);
@@ -124,12 +135,22 @@ class Tier {
   void for_each_entry(BlockId block, Visit visit) const {
     for (EntryId id = index_[block].first_entry; id != kNone; id = entries_[id].next) visit(id);
   }
+  template <typename Test>
+  bool any_entry(BlockId block, Test test) const {
+    bool any = false;
+    for_each_entry(block, [&](EntryId id) { any = any || test(entries_[id]); });
+    return any;
+  }
   // Withdraws every shard of a block, claimed or not.
   void evict(BlockId block);
+  // Moves the blocks of `count` groups to others. One that is there already is evicted instead.
+  void regroup(GroupId from, GroupId to, size_t count);
   void count_load() { ++stats_.loaded_blocks; }
 
  private:
   EntryId record(const EntryKey& key, const Stamp& stamp, uint8_t volume, bool acceptable = true);
+  void withdraw(const Block& block, EntryId entry);
+  void keep_only(BlockId block, const Hash& space);
   void settle(BlockId block);
 
   TierOptions options_;

@@ -54,7 +54,7 @@ Channel::Answer Channel::call(const Request& request, std::span<const std::byte>
     auto message = replies_.pop(message_);
     reply_due_ = false;
     auto reply = take_header<Reply>(message);
-    if (reply.verdict > Verdict::kUnsupported) reply.verdict = Verdict::kEnd;
+    if (reply.verdict > Verdict::kOtherSource) reply.verdict = Verdict::kEnd;
     return {reply, {message.begin(), message.end()}};
   } catch (const ProtocolError&) {
     hang_up();

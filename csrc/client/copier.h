@@ -15,6 +15,8 @@ struct Batch {
   uint16_t group = 0;
   const Layout* layout = nullptr;
   Gate gate = 0;
+  // It is one layer of a load. Its gate may still be shut, and its slot still be copying others.
+  bool layer_wise = false;
   uint32_t page_bytes = 0;
   Address arena = 0;
   uint64_t registered_bytes = 0;     // Of the arena, from its start.
@@ -45,6 +47,11 @@ class Copier {
   virtual bool passed(Gate) { return true; }
   // The gate's transfer has ended. Any thread may call this.
   virtual void retire(Gate) {}
+
+  // Whether it takes batches that are `layer_wise`.
+  virtual bool copies_layers() const { return true; }
+  // A gate that opens once the slot's copies so far are done, or 0 if `start` has done them.
+  virtual Gate mark(size_t /*slot*/) { return 0; }
 
   virtual void start(size_t slot, const Batch& batch) = 0;
   virtual void finish(size_t /*slot*/) {}

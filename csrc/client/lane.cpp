@@ -44,9 +44,15 @@ void Lane::loop() {
   while (true) {
     if (head_.empty()) {
       std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return closing_ || !queue_.empty() || !waiting_.empty(); });
-      if (queue_.empty() && waiting_.empty()) return;
+      auto idle = [&] { return queue_.empty() && waiting_.empty() && layer_wise_.empty(); };
+      changed_.wait(lock, [&] { return closing_ || !idle(); });
+      if (idle()) return;
       if (!queue_.empty()) head_.splice(head_.end(), queue_, queue_.begin());
+    }
+    if (!head_.empty() && head_.front().pipeline.transfer().layers().undecided()) offer_layers();
+    if (!layer_wise_.empty()) {
+      run_layer();
+      continue;
     }
     if (!head_.empty()) run_head();
     if (waiting_.empty()) continue;
@@ -58,6 +64,28 @@ void Lane::loop() {
       sleep();
     }
   }
+}
+
+void Lane::offer_layers() {
+  Pipeline& pipeline = head_.front().pipeline;
+  // With one binding, two loads into the same blocks still write each layer in their order.
+  if (!layer_wise_.empty() &&
+      layer_wise_.front().pipeline.order().binding != pipeline.order().binding) {
+    return;
+  }
+  if (precedence_.conditions_for(pipeline.order()).empty() && pipeline.begin_layers()) {
+    layer_wise_.splice(layer_wise_.end(), head_);
+  } else {
+    pipeline.transfer().layers().forgo();
+  }
+}
+
+void Lane::run_layer() {
+  const auto task = std::ranges::min_element(
+      layer_wise_, {}, [](const Task& each) { return each.pipeline.next_layer(); });
+  if (task->pipeline.copy_layer()) return;
+  finish(*task);
+  layer_wise_.erase(task);
 }
 
 void Lane::run_head() {

@@ -12,6 +12,9 @@ namespace ucmd {
 //
 // Transfers start in order. One that has to wait for a lower tier is parked, and later ones pass it
 // as far as Precedence allows. From then on it copies one batch at a time while others are ready.
+//
+// An engine's forward pass waits for its layer-wise loads, so nothing else is copied while any is
+// under way. Those that follow each other run together, lowest layer first.
 class Lane {
  public:
   // A transfer that needs its tensors no more.
@@ -43,6 +46,8 @@ class Lane {
   using Tasks = std::list<Task>;
 
   void loop();
+  void offer_layers();
+  void run_layer();
   void run_head();
   void run_waiting(Tasks::iterator task);
   static Time due(Task& task);
@@ -53,9 +58,10 @@ class Lane {
   std::shared_ptr<Copier> copier_;
   HoldKeeper holds_;
 
-  // These three belong to the thread.
+  // These four belong to the thread.
   Tasks head_;  // The one transfer that is next in order, or none.
   Tasks waiting_;
+  Tasks layer_wise_;
   Precedence precedence_;
 
   std::mutex mutex_;

@@ -7,7 +7,8 @@ namespace ucmd {
 void PackedCopier::start(size_t, const Batch& batch) {
   std::vector<uint32_t> block_ids;
   for (const Segment& segment : batch.dram) {
-    if (segment.offset == 0) block_ids.push_back(segment.block_id);
+    if (block_ids.empty() || segment.block_id != block_ids.back())
+      block_ids.push_back(segment.block_id);
   }
   if (block_ids.empty()) return;
   const size_t bytes = block_ids.size() * batch.layout->block_bytes();
@@ -15,11 +16,12 @@ void PackedCopier::start(size_t, const Batch& batch) {
   const auto blocks = std::span(buffer_).first(bytes);
 
   if (batch.storing) move_(batch, block_ids, blocks);
-  std::byte* packed = blocks.data();
+  size_t block = 0;
   for (const Segment& segment : batch.dram) {
+    block += segment.block_id != block_ids[block];
+    std::byte* packed = &blocks[block * batch.layout->block_bytes() + segment.offset];
     auto* pages = reinterpret_cast<std::byte*>(segment.address);
     std::memcpy(batch.storing ? pages : packed, batch.storing ? packed : pages, segment.bytes);
-    packed += segment.bytes;
   }
   if (!batch.storing) move_(batch, block_ids, blocks);
 }

@@ -16,6 +16,7 @@ class PackedCopier final : public Copier {
   explicit PackedCopier(Move move) : move_(std::move(move)) {}
 
   uint32_t batch_bytes() const override { return 32 << 20; }
+  bool copies_layers() const override { return false; }
   void start(size_t slot, const Batch& batch) override;
 
  private:

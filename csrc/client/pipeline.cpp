@@ -8,6 +8,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kReadAheadBytes = 128 << 20;
+constexpr size_t kMaxBatchPieces = 1 << 16;
+constexpr int kSourcesTried = 4;  // A block changes its source only if it is evicted meanwhile.
 // In timeouts: how long a parked transfer waits for any progress of the lower tiers. By default
 // that outwaits the 3 s after which the daemon names a drive as stalled.
 constexpr int kPatience = 4;
@@ -76,8 +78,7 @@ void Pipeline::follow(const Routes& routes) {
   }
 }
 
-template <typename Step>
-bool Pipeline::attempt(Step step) {
+bool Pipeline::attempt(const std::function<void()>& step) {
   try {
     step();
     return true;
@@ -185,16 +186,8 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
   if (!order_.storing && request_.readable_pools != 0) {
     wanted = launched_ == 0 ? kMaxGrantBlocks : std::max(wanted, 2 * last_granted_);
   }
-  wanted = std::min({wanted, end - next_, kMaxGrantBlocks});
-  const std::optional<Hash> parent = next_ > 0 ? order_.keys[next_ - 1] : order_.parent;
-  request_.group = group;
-  request_.first_position = next_;
-  request_.flags = (parent ? kHasParent : 0) | (order_.durable ? kDurable : 0) |
-                   (order_.essential ? kEssential : 0) | (order_.handoff ? kHandoff : 0) |
-                   (flights_.empty() ? 0 : kFollowsGrant);
-  request_.parent = parent.value_or(Hash{});
-  const auto [reply, body] = session_.grant(*order_.binding->space, request_,
-                                            std::span(order_.keys).subspan(next_, wanted));
+  const Channel::Answer answer = ask(group, std::min(wanted, end - next_));
+  const Reply& reply = answer.reply;
   if (reply.count == 0) return reply.verdict;
   if (!transfer_->begin_copy()) {
     session_.end_grant(Op::kRelease, request_.id);
@@ -203,8 +196,9 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
 
   const Flight flight{request_.id, launched_++ % copier_.slots(), next_, reply.count};
   try {
-    if (reply.count > wanted) throw ProtocolError("the daemon granted too many blocks");
-    plan(group, reply.count, array_of<Placement>(body));
+    begin_batch(group);
+    place(group, answer, granted_);
+    granted_.append_segments(0, layout.block_bytes(), batch_.dram);
     copier_.start(flight.slot, batch_);
   } catch (...) {
     session_.end_grant(Op::kRelease, flight.grant);
@@ -215,28 +209,72 @@ Verdict Pipeline::launch(uint16_t group, size_t end) {
   return reply.verdict;
 }
 
-void Pipeline::plan(uint16_t group, size_t count, std::span<const Placement> placements) {
+bool Pipeline::choose_source(uint16_t group, const Hash& source) {
+  const Binding& binding = *order_.binding;
+  auto gather = source == binding.space->digest
+                    ? Gather::of_own_entry(binding.layouts[group]->block_bytes())
+                    : session_.gather(*binding.space, group, binding.shard, source);
+  if (!gather) return false;
+  gather_ = std::move(gather);
+  request_.source = gather_->source;
+  request_.source_shards = gather_->shards;
+  return true;
+}
+
+Channel::Answer Pipeline::ask(uint16_t group, size_t wanted) {
+  if (!gather_ || request_.group != group) choose_source(group, order_.binding->space->digest);
+  const std::optional<Hash> parent = next_ > 0 ? order_.keys[next_ - 1] : order_.parent;
+  request_.group = group;
+  request_.first_position = next_;
+  request_.flags = (parent ? kHasParent : 0) | (order_.durable ? kDurable : 0) |
+                   (order_.essential ? kEssential : 0) | (order_.handoff ? kHandoff : 0) |
+                   (flights_.empty() ? 0 : kFollowsGrant);
+  request_.parent = parent.value_or(Hash{});
+  for (int tried = 0; tried < kSourcesTried; ++tried) {
+    const size_t most =
+        kept_routes_ ? SIZE_MAX : divide_up(kMaxBatchPieces, gather_->pieces.size());
+    const auto keys =
+        std::span(order_.keys).subspan(next_, std::min({wanted, most, kMaxGrantBlocks}));
+    Channel::Answer answer = session_.grant(*order_.binding->space, request_, keys);
+    if (answer.reply.count > keys.size()) {
+      session_.end_grant(Op::kRelease, request_.id);
+      throw ProtocolError("the daemon granted too many blocks");
+    }
+    if (answer.reply.verdict != Verdict::kOtherSource) return answer;
+    std::span<const std::byte> body = answer.body;
+    if (!choose_source(group, take<Hash>(body))) break;
+  }
+  return {{Verdict::kEnd}, {}};
+}
+
+void Pipeline::begin_batch(uint16_t group) {
   batch_.group = group;
   batch_.layout = order_.binding->layouts[group].get();
   batch_.registered_bytes = session_.registered_bytes();
   batch_.dram.clear();
   batch_.pool_reads.clear();
   batch_.pool_writes.clear();
-  const uint32_t block_bytes = batch_.layout->block_bytes();
-  uint32_t offset = 0;
-  for (const Placement& each : placements) {
+}
+
+void Pipeline::place(uint16_t group, const Channel::Answer& answer, GrantedBlocks& blocks) {
+  blocks.reset(gather_);
+  const uint32_t block_bytes = order_.binding->layouts[group]->block_bytes();
+  uint32_t offset = 0;  // Within a pool's entry, which is always the shard's own.
+  for (const Placement& each : array_of<Placement>(answer.body)) {
     const auto [start, size] = places_.at(each.place);
     const uint64_t first_byte = uint64_t{each.first_page} * batch_.page_bytes;
     const uint64_t extent_bytes = uint64_t{each.pages} * batch_.page_bytes;
-    if (each.position >= count || first_byte + extent_bytes > size) {
+    if (each.position >= answer.reply.count || first_byte + extent_bytes > size) {
       throw ProtocolError("the daemon granted pages that are out of range");
     }
+    const uint32_t block_id = order_.block_ids[group][next_ + each.position];
+    if (each.place == kDram) {
+      blocks.add(block_id, start + first_byte, extent_bytes);
+      continue;
+    }
     const uint32_t bytes = std::min<uint64_t>(extent_bytes, block_bytes - offset);
-    auto& list = each.place == kDram ? batch_.dram
-                 : each.writing      ? batch_.pool_writes
-                                     : batch_.pool_reads;
-    list.push_back(
-        {start + first_byte, order_.block_ids[group][next_ + each.position], offset, bytes});
+    (each.writing ? batch_.pool_writes : batch_.pool_reads)
+        .push_back({start + first_byte, block_id, offset, bytes});
     offset = offset + bytes < block_bytes ? offset + bytes : 0;
   }
 }

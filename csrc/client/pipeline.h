@@ -12,6 +12,9 @@ namespace ucmd {
 //
 // It runs in turns. Between two it has no grant, no copy under way and no routes, so the copier is
 // free for other transfers.
+//
+// A layer-wise load is the exception. It takes all its grants first, so that it needs the daemon no
+// more, and keeps them while each turn copies one layer of all its blocks.
 class Pipeline {
  public:
   enum Turn {
@@ -34,6 +37,14 @@ class Pipeline {
 
   // Takes a turn. After its first batch it asks `give_way`, if there is one, before each other.
   Turn advance(const GiveWay& give_way);
+  // Returns false, with nothing copied, unless DRAM grants every block now. Then `advance` loads
+  // it.
+  bool begin_layers();
+  // Takes a turn of a load that has begun so, and returns whether there is another.
+  bool copy_layer();
+  // The one that the next turn copies. It is past the last if the turn only waits for the GPU.
+  uint32_t next_layer() const;
+
   // Call it once, after the last turn.
   Transfer::Result end();
 
@@ -45,19 +56,33 @@ class Pipeline {
     size_t count;
   };
 
+  struct KeptGrant {
+    uint64_t id;
+    uint16_t group;
+    GrantedBlocks blocks;
+  };
+
   void follow(const Routes& routes);
+  bool take_all_grants();
+  void queue_layer();
+  void end_layers(Op ending);
   // Goes on with the current leg.
   Turn copy(const GiveWay& give_way);
   // Notes a kPending, and returns whether the transfer has any patience left.
   bool park(uint16_t progress);
   // Asks for a grant from `next_` on, and starts copying it.
   Verdict launch(uint16_t group, size_t end);
-  void plan(uint16_t group, size_t count, std::span<const Placement> placements);
+  // Asks for at most `wanted` blocks from `next_` on, from whichever namespace stored the first.
+  Channel::Answer ask(uint16_t group, size_t wanted);
+  bool choose_source(uint16_t group, const Hash& source);
+  void begin_batch(uint16_t group);
+  // Notes where the granted blocks are. Those in pools go straight into the batch.
+  void place(uint16_t group, const Channel::Answer& answer, GrantedBlocks& blocks);
   // Waits for the oldest flight, ends its grant, and returns whether all its blocks are in place.
   bool land();
   void report_idle();
-  template <typename Step>
-  bool attempt(Step step);
+  // Returns false, and notes the fault, if the step throws.
+  bool attempt(const std::function<void()>& step);
 
   std::shared_ptr<Transfer> transfer_;
   std::shared_ptr<const Transfer::Order> shared_order_;
@@ -72,6 +97,12 @@ class Pipeline {
   Request request_;
   std::array<std::pair<Address, uint64_t>, kMaxPlaces> places_{};  // Start and size.
   Batch batch_;
+  std::shared_ptr<const Gather> gather_;  // Of the latest request.
+  GrantedBlocks granted_;
+  // These three are for a layer-wise load.
+  std::shared_ptr<const Routes> kept_routes_;
+  std::vector<KeptGrant> kept_grants_;
+  std::span<const LayerSpan> uncopied_;
   std::deque<Flight> flights_;
   size_t launched_ = 0;
   size_t launched_before_turn_ = 0;

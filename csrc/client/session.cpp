@@ -18,6 +18,14 @@ uint32_t Session::id_of(const NamespaceSpec& space, const BeforeSleep& before_sl
   return open_spaces_[space.digest] = id;
 }
 
+uint64_t Session::layer_wise_limit(const NamespaceSpec& space) const {
+  uint64_t pages = 0;
+  for (const GroupSpec& group : space.groups) {
+    for (const uint32_t bytes : group.shard_bytes) pages += divide_up(bytes, page_bytes_);
+  }
+  return arena().pages / kClientShare / pages;
+}
+
 void Session::open(const NamespaceSpec& space) {
   const auto lock = channel_.lock({});
   id_of(space, {});
@@ -109,6 +117,26 @@ Channel::Answer Session::grant(const NamespaceSpec& space, Request& request,
     if (unanswered.sent) channel_.post({.op = Op::kRelease, .id = request.id});
     throw;
   }
+}
+
+std::shared_ptr<const Gather> Session::gather(const NamespaceSpec& space, uint16_t group,
+                                              uint16_t shard, const Hash& source) {
+  constexpr size_t kMaxGathers = 1024;
+  const std::lock_guard gathers_lock(gathers_mutex_);
+  const std::array<uint64_t, 6> key{space.digest.low, space.digest.high, group, shard,
+                                    source.low,       source.high};
+  if (const auto known = gathers_.find(key); known != gathers_.end()) return known->second;
+  auto slices_of = [&](const Hash& digest) {
+    const auto lock = channel_.lock({});
+    return channel_.call({.op = Op::kSlices, .space = id_of(space, {}), .source = digest}, {}, {})
+        .body;
+  };
+  // Its own come from the daemon too, whose record of them is what made the two a family.
+  const auto stored = slices_of(source), own = slices_of(space.digest);
+  if (stored.empty()) return nullptr;
+  if (gathers_.size() == kMaxGathers) gathers_.clear();
+  return gathers_[key] = Gather::between(NamespaceSpec::unpack(stored), NamespaceSpec::unpack(own),
+                                         group, shard);
 }
 
 Reply Session::commit(uint64_t grant) {

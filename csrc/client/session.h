@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "client/channel.h"
+#include "client/gather.h"
 
 namespace ucmd {
 
@@ -42,6 +44,8 @@ class Session {
   Duration timeout() const { return channel_.timeout(); }
   bool has_stores() const { return channel_.has_stores(); }
   ArenaSize arena() const { return channel_.arena(); }
+  // In blocks. Loading one that another namespace stored may pin it for every shard.
+  uint64_t layer_wise_limit(const NamespaceSpec& space) const;
   bool hung_up() const { return channel_.hung_up(); }
   Duration hold_lifetime() const { return channel_.hold_lifetime(); }
 
@@ -70,6 +74,9 @@ class Session {
   void end_request(const NamespaceSpec& space, uint64_t request, uint32_t reply_tokens);
   // Sends a kAcquire or a kReserve, and sets its id. A grant that comes too late is released.
   Channel::Answer grant(const NamespaceSpec& space, Request& request, std::span<const Hash> keys);
+  // How a shard reads what another namespace of its family has stored, or null if it cannot.
+  std::shared_ptr<const Gather> gather(const NamespaceSpec& space, uint16_t group, uint16_t shard,
+                                       const Hash& source);
   Reply commit(uint64_t grant);
   // Ends a grant with a kCommit or a kRelease, without waiting.
   void end_grant(Op op, uint64_t grant);
@@ -97,6 +104,8 @@ class Session {
   uint64_t next_grant_ = 1;
   std::atomic<uint64_t> registered_bytes_ = 0;
   std::atomic<uint32_t> registered_epoch_ = 0;
+  std::mutex gathers_mutex_;
+  std::map<std::array<uint64_t, 6>, std::shared_ptr<const Gather>> gathers_;  // By the arguments.
   std::mutex replacing_;
   mutable std::mutex routes_mutex_;
   std::shared_ptr<const Routes> routes_;

@@ -22,7 +22,9 @@ bool Transfer::advance(Phase from, Phase to) {
 
 void Transfer::cancel() {
   cancelled_ = true;
-  if (advance(kIdle, kCutShort)) futex_wake(state_);
+  if (!advance(kIdle, kCutShort)) return;
+  futex_wake(state_);
+  layers_.forgo();
 }
 
 bool Transfer::begin_copy() {
@@ -38,6 +40,11 @@ void Transfer::report(size_t count, Phase phase) {
 void Transfer::go_idle(size_t count) {
   report(count, kIdle);
   if (cancelled()) cancel();  // It may have come during the copy.
+}
+
+void Transfer::begin_layers(size_t count) {
+  report(count, kCopying);
+  layers_.reach(0);
 }
 
 void Transfer::finish(size_t count) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "client/copier.h"
+#include "client/layers.h"
 #include "client/session.h"
 
 namespace ucmd {
@@ -15,6 +16,7 @@ struct Binding {
   std::shared_ptr<const NamespaceSpec> space;
   uint16_t shard;
   std::vector<std::shared_ptr<const Layout>> layouts;  // Per group; null if the shard lacks it.
+  std::vector<LayerSpan> layers{};                     // By layer, and then by group.
 };
 
 // One load or store. It is *idle* while it is queued, is parked or waits for the daemon, and
@@ -35,6 +37,7 @@ class Transfer {
     bool essential = false;
     bool durable = false;
     bool handoff = false;
+    bool layer_wise = false;
     uint64_t salt = 0;
     Gate gate = 0;
   };
@@ -44,14 +47,15 @@ class Transfer {
     std::string detail;
   };
 
-  explicit Transfer(Order order) : order_(std::move(order)) {}
+  explicit Transfer(Order order) : order_(std::move(order)), layers_(order_.layer_wise) {}
 
   bool done() const { return phase_of(state_.load()) >= kCutShort; }
   // Returns whether it is done.
   bool wait(Duration longest);
   void cancel();
   bool cancelled() const { return cancelled_.load(); }
-  // How many leading blocks are in place.
+  LayerProgress& layers() { return layers_; }
+  // How many leading blocks are in place, or will be if a layer-wise load has begun.
   size_t count() const { return state_.load() >> 2; }
   // How many blocks of its groups a store has added to the cache.
   size_t added() const { return added_.load(); }
@@ -69,6 +73,8 @@ class Transfer {
   // way and that `count` leading blocks are in place.
   bool begin_copy();
   void go_idle(size_t count);
+  // After `begin_copy`. It is not idle again, so cancelling it does nothing.
+  void begin_layers(size_t count);
 
  private:
   // The state has the phase in its low bits, and above them the count that was last reported.
@@ -78,6 +84,7 @@ class Transfer {
   void report(size_t count, Phase phase);
 
   Order order_;
+  LayerProgress layers_;
   // No mutex, so that a forked child can still ask.
   std::atomic<uint32_t> state_ = kIdle;
   std::atomic<size_t> added_ = 0;

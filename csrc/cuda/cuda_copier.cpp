@@ -41,6 +41,12 @@ Gate CudaCopier::gate_after(Handle stream) {
   return event;
 }
 
+void CudaCopier::follow_layers(const LayerProgress& progress, uint32_t layers, Handle stream) {
+  const ContextScope scope(context_);
+  progress.for_each_gate(
+      layers, [&](Gate gate) { check(driver().wait_event(stream, gate, 0), "cuStreamWaitEvent"); });
+}
+
 void CudaCopier::set_paths(Shape shape, PathsBySize paths) {
   const std::lock_guard lock(mutex_);
   paths_[shape] = std::move(paths);
@@ -100,7 +106,11 @@ Path CudaCopier::choose_path(const Batch& batch) {
       if (bytes >= from_bytes) chosen = path;
     }
   }
-  return chosen;
+  // It was measured with whole runs. Gathering from another namespace can cut them into many DMAs.
+  const uint64_t run_bytes = batch.layout->block_bytes() / batch.layout->runs().size();
+  const bool fragmented =
+      bytes < batch.dram.size() * std::min<uint64_t>(run_bytes, batch.page_bytes) / 2;
+  return chosen == Path::kDma && fragmented ? options_.default_path : chosen;
 }
 
 void CudaCopier::split_by_registration(const Batch& batch, uint64_t registered_bytes) {

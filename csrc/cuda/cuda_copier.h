@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "client/layers.h"
 #include "cuda/slot.h"
 
 namespace ucmd::cuda {
@@ -34,15 +35,19 @@ struct CopierOptions {
 // Copies one GPU's tensors on streams of its own. It never waits for the whole device.
 //
 // A copy is queued only after its gate has opened, not behind it on the GPU. So what a killed or
-// cancelled client has queued is over in moments, however much work the engine has waiting.
+// cancelled client has queued is over in moments, however much work the engine has waiting. A
+// layer-wise load does queue behind its gate, so that the engine's host never waits for the GPU. It
+// only reads the arena, so it harms nobody if it outlives its grant.
 class CudaCopier final : public Copier {
  public:
   CudaCopier(int device, Handle context, Handle kernel, const std::vector<SlotResources>& slots,
              const CopierOptions& options);
   ~CudaCopier() override;
 
-  // Any thread may call these two. The gate opens once the stream's work so far is done.
+  // Any thread may call these three. The gate opens once the stream's work so far is done.
   Gate gate_after(Handle stream);
+  // Makes the stream's later work wait for a load's leading layers, which must be ready.
+  void follow_layers(const LayerProgress& progress, uint32_t layers, Handle stream);
   void set_paths(Shape shape, PathsBySize paths);
 
   size_t slots() const override { return slots_.size(); }
@@ -50,6 +55,7 @@ class CudaCopier final : public Copier {
   int device() const override { return device_; }
   bool passed(Gate gate) override;
   void retire(Gate gate) override;
+  Gate mark(size_t slot) override { return gate_after(slots_[slot].stream()); }
   void start(size_t slot, const Batch& batch) override;
   void finish(size_t slot) override;
 

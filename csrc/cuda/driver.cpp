@@ -31,6 +31,7 @@ Driver load() {
   find(loaded.destroy_event, "cuEventDestroy_v2");
   find(loaded.record_event, "cuEventRecord");
   find(loaded.query_event, "cuEventQuery");
+  find(loaded.wait_event, "cuStreamWaitEvent");
   find(loaded.copy, "cuMemcpyAsync");
   find(loaded.launch, "cuLaunchKernel");
   find(loaded.copy_batch, "cuMemcpyBatchAsync_v2", false);

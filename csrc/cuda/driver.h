@@ -33,6 +33,7 @@ struct Driver {
   Result (*destroy_event)(Handle);
   Result (*record_event)(Handle, Handle);
   Result (*query_event)(Handle);
+  Result (*wait_event)(Handle, Handle, unsigned);
   Result (*copy)(Address, Address, size_t, Handle);
   Result (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    Handle, void**, void**);

@@ -22,7 +22,9 @@ void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
 void Slot::begin(const Batch& batch) {
   batch_ = &batch;
-  tiles_bytes_ = 0;
+  // The tiles of earlier layers must stay in the table until the GPU has read them.
+  if (!batch.layer_wise || driver().query_event(resources_.event) == 0) tiles_bytes_ = 0;
+  if (batch.layer_wise) check(driver().wait_event(stream(), batch.gate, 0), "cuStreamWaitEvent");
   buffered_tiles_.clear();
   dmas_.clear();
 }
@@ -119,9 +121,11 @@ void Slot::launch(std::span<const Segment> tiles, bool storing, unsigned max_blo
     tiles = tiles.subspan(part.size());
     // The GPU reads a part of the table only when the stream gets to it.
     if (tiles_bytes_ + part.size_bytes() > room) synchronize();
+    uint64_t bits = layout.alignment();
+    for (const Segment& tile : part) bits |= tile.address | tile.offset | tile.bytes;
     launch({runs, place_tiles(part), static_cast<unsigned>(layout.runs().size()),
-            static_cast<unsigned>(part.size()), layout.uniform_run_bytes(), layout.alignment(),
-            storing},
+            static_cast<unsigned>(part.size()), layout.uniform_run_bytes(),
+            static_cast<unsigned>(bits & -bits), storing},
            max_blocks);
   }
 }
@@ -141,7 +145,8 @@ Address Slot::place_runs(std::span<const Run> runs) {
   const Address device = resources_.device_table + sizeof(TableHeader);
   const bool fits = sizeof(TableHeader) + bytes <= resources_.device_table_bytes;
   if (bytes != runs_bytes_ || std::memcmp(pointer(host), runs.data(), bytes) != 0) {
-    runs_bytes_ = 0;  // In case the launch fails.
+    if (tiles_bytes_ > 0) synchronize();  // A layer of another group has yet to be copied.
+    runs_bytes_ = 0;                      // In case the launch fails.
     const TableHeader header{{device, 0, 0, bytes}, {host, 0, 0, bytes}};
     std::memcpy(pointer(resources_.host_table), &header, sizeof(header));
     std::memcpy(pointer(host), runs.data(), bytes);

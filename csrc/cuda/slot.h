@@ -30,6 +30,7 @@ class Slot {
   Slot(const SlotResources& resources, Handle kernel, bool batched_dma)
       : resources_(resources), kernel_(kernel), batched_dma_(batched_dma) {}
 
+  Handle stream() const { return resources_.stream; }
   void begin(const Batch& batch);
   // The kernel reaches the segments themselves: in a pool, or in the registered arena.
   void queue_kernel(std::span<const Segment> segments, bool storing, unsigned max_blocks);

@@ -74,9 +74,14 @@ void Endpoint::dispatch(const Request& request, std::span<const std::byte> body,
       return cache_.holds().drop(request.id);
     case Op::kAcquire:
     case Op::kReserve: {
-      const Reply reply = cache_.grant(client_, request, array_of<Hash>(body), now, placements_);
+      Hash source;
+      const Reply reply =
+          cache_.grant(client_, request, array_of<Hash>(body), now, placements_, &source);
+      if (reply.verdict == Verdict::kOtherSource) return answer(reply, bytes_of(source));
       return answer(reply, std::as_bytes(std::span(placements_)));
     }
+    case Op::kSlices:
+      return answer({}, cache_.slices_of(client_, request));
     case Op::kCommit: {
       const Reply reply = cache_.commit(client_, request, now);
       if (!(request.flags & kNoReply)) answer(reply);

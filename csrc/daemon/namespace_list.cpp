@@ -18,7 +18,7 @@ std::deque<NamespaceStats> count_namespaces(RingServer& server) {
   auto count = [&](const Namespaces& all, const Namespace& space) {
     const auto quota = space.quota ? std::optional(all.quota_models()[*space.quota]) : std::nullopt;
     spaces.push_back({space.spec.digest, space.serial, space.clients, space.dram, space.lower,
-                      space.traffic, quota, space.is_private});
+                      space.traffic, quota, space.is_private, space.family->digest});
   };
   for (std::optional<uint64_t> next = 0; next;) {
     next = server.with_cache([&](Cache& cache) {

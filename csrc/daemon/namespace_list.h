@@ -13,6 +13,7 @@ struct NamespaceStats {
   Traffic traffic;
   std::optional<std::string> quota;  // Its model, as in Namespaces.
   bool is_private = false;
+  Hash family;
   std::string description;
 };
 

@@ -175,7 +175,10 @@ Purged RingServer::evict_purged(bool list_entries, uint64_t cutoff) {
   });
   auto sweep = [&](Tier& tier) {
     return evict_where(tier, [&](BlockId block, const Entry& entry) {
-      if (!namespaces.purging.contains(entry.key.space) &&
+      auto is_purged = [&](const Entry& each) {
+        return namespaces.purging.contains(each.key.space);
+      };
+      if (!tier.any_entry(block, is_purged) &&
           !tier.has_refused(tier.index()[block].first_entry, retention)) {
         return false;
       }

@@ -23,6 +23,7 @@ constexpr size_t kMaxLookupKeys = 1 << 20;
 constexpr size_t kMaxLocatedKeys = 1 << 17;  // So that the reply fits in a ring.
 constexpr size_t kMaxGrantBlocks = 4096;
 constexpr size_t kMaxGrantPlacements = 15000;  // As many as fit in a ring.
+constexpr uint64_t kClientShare = 4;           // One client pins at most this fraction of a tier.
 constexpr size_t kMaxGroups = 256;
 constexpr size_t kMaxShards = 256;
 constexpr size_t kMaxDescriptionBytes = 128 << 10;
@@ -74,6 +75,7 @@ enum class Op : uint32_t {
   kLocate,    // Reply: Whereabouts for each block of the longest hit.
   kPrefetch,  // Reply: `count` in DRAM, and kPending while more is coming, as `present` grows.
   kPin,       // For `pin_milliseconds`, or with 0 no longer. Reply: `count` pinned, or pins ended.
+  kSlices,    // Reply: the packed NamespaceSpec of `source`, described only by its family's line.
 };
 
 enum RequestFlags : uint16_t {
@@ -121,6 +123,10 @@ struct Request {
   // kMatch: windowed groups whose blocks before the position `floor` the engine will never read.
   std::bitset<kMaxGroups> floored_groups{};
   uint64_t salt = 0;  // kReserve, kPin: its digest, or 0 for none.
+  // kAcquire: another namespace of the family, and those of its shards that the client gathers its
+  // own from. With no shards, it reads its own entries.
+  Hash source{};
+  std::bitset<kMaxShards> source_shards{};
 };
 
 // Fastest first. The last is for a block before a window, which a hit does without.
@@ -132,6 +138,7 @@ enum class Verdict : uint32_t {
   kBusy,         // The client holds its whole share; ask again once a grant has ended.
   kPending,      // The next block waits for a lower tier; ask again once `progress` has changed.
   kUnsupported,  // The daemon does not know the operation.
+  kOtherSource,  // The next block is not of `source`. Body: the digest of its namespace.
 };
 
 struct Reply {
@@ -143,7 +150,7 @@ struct Reply {
   uint32_t admitted = kAllBlocks;  // The blocks that the cache will take.
 };
 
-// One extent of one block of a grant. A block's extents come in order.
+// One extent of one block of a grant. A block's extents come in order, shard after shard.
 struct Placement {
   uint32_t position;  // Among the request's keys.
   Place place;

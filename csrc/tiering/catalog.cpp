@@ -37,11 +37,19 @@ Row row_of(const NamespaceSpec& spec) {
 
 }  // namespace
 
+// A block may have been stored again on another drive, or by another namespace, while the drive
+// that has this entry was stalled or away.
+bool Catalog::fits(BlockId block, const EntryKey& key, size_t drive) const {
+  return !tier_.any_entry(block, [&](const Entry& other) {
+    return other.volume != drive || other.key.space != key.space || other.key.shard == key.shard;
+  });
+}
+
 void Catalog::add(BlockId block, EntryId id, uint64_t checksum) {
   if (id >= checksums_.size()) checksums_.resize(id + size_t{1});
   checksums_[id] = checksum;
-  tier_.publish(block, id);
   const Entry& entry = tier_.entries()[id];
+  tier_.publish(block, id, namespaces_.of(entry.key).shards_needed[entry.key.group]);
   namespaces_.entry_added(entry.key, &Namespace::lower);
   ++entries_;
   // Also on a restore, since the namespace may have gained names while the drive was away.
@@ -53,11 +61,7 @@ void Catalog::add(BlockId block, EntryId id, uint64_t checksum) {
 
 void Catalog::publish(BlockId block, EntryId id, uint64_t checksum) {
   const Entry& entry = tier_.entries()[id];
-  const EntryId sibling = tier_.index()[block].first_entry;
-  if (namespaces_.retention.refuses(entry.stamp)) return;
-  // It may have been stored again on another drive, while this one was stalled.
-  if (sibling != kNone && tier_.entries()[sibling].volume != entry.volume) return;
-  if (tier_.entry_of(block, entry.key.shard) != kNone) return;
+  if (namespaces_.retention.refuses(entry.stamp) || !fits(block, entry.key, entry.volume)) return;
   add(block, id, checksum);
   Book& book = books_[entry.volume];
   std::string& value = book.changes.emplace_back(key_of(entry.extent), "").second;
@@ -136,10 +140,8 @@ void Catalog::restore_entry(size_t drive, const Row& row) {
     throw ProtocolError("the index is full");
   }
   const BlockId block = tier_.claim(space->first_group + key.group, key);
-  const EntryId sibling = tier_.index()[block].first_entry;
-  const bool elsewhere = sibling != kNone && tier_.entries()[sibling].volume != drive;
-  const bool wanted = !elsewhere && tier_.entry_of(block, key.shard) == kNone;
-  const EntryId entry = wanted ? tier_.create_at(key, stamp, drive, extents) : kNone;
+  const EntryId entry =
+      fits(block, key, drive) ? tier_.create_at(key, stamp, drive, extents) : kNone;
   if (entry != kNone) {
     add(block, entry, checksum);
   }

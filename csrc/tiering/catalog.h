@@ -51,6 +51,7 @@ class Catalog {
     bool keeps_rows = false;
   };
 
+  bool fits(BlockId block, const EntryKey& key, size_t drive) const;
   void add(BlockId block, EntryId entry, uint64_t checksum);
   void restore_namespace(Book& book, const Row& row);
   void restore_entry(size_t drive, const Row& row);

@@ -24,8 +24,7 @@ Drives::Drives(const TierOptions& options, Backends& backends, Namespaces& names
 
 BlockId Drives::find(const Namespace& space, size_t group, const Hash& key) const {
   const BlockId block = tier.index().find(space.first_group + group, key);
-  if (block == kNone || tier.index()[block].shards != space.shards_needed[group]) return kNone;
-  return readable(block) ? block : kNone;
+  return tier.is_whole(block) && readable(block) ? block : kNone;
 }
 
 bool Drives::has_sound_copy(const Namespace& space, size_t group, const Hash& key) const {

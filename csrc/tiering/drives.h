@@ -11,7 +11,7 @@ namespace ucmd {
 constexpr uint32_t kDrivePageBytes = 4096;
 
 // What the drives hold, and where: one index and one eviction policy over the pages of all of them.
-// All the shards of a block are on one drive.
+// All the entries of a block are on one drive, and of one namespace.
 class Drives {
  public:
   Drives(const TierOptions& options, Backends& backends, Namespaces& namespaces);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cache/entry_table.h"
+#include "cache/namespaces.h"
 
 namespace ucmd {
 
@@ -28,9 +29,19 @@ struct Job {
   uint64_t cutoff = 0;          // For a read: a store may delete what was stored before it.
   std::vector<Hash> before{};   // For kExists: the prompt's keys that lead up to the first entry.
   bool leading = false;         // For a store: no block is of use after one that is missing.
+  // For a store: the packed specs of its namespaces that name a family, by their digests.
+  std::vector<std::pair<Hash, std::vector<std::byte>>> specs{};
+
+  void introduce(const Namespace& space) {
+    const Hash& digest = space.spec.digest;
+    auto is_it = [&](const auto& spec) { return spec.first == digest; };
+    if (space.slices.empty() || std::ranges::any_of(specs, is_it)) return;
+    specs.emplace_back(digest, space.spec.pack());
+  }
 };
 
-// An entry's result is one of these, or else the bytes that were moved, or 1 if it exists.
+// An entry's result is one of these, or else the bytes that were moved, or 1 if it exists. With
+// 2 and on, its block exists as that of the first of the outcome's `siblings`, and on.
 constexpr int64_t kMissing = 0;  // Or, of a write: the store had it already.
 constexpr int64_t kDamagedBytes = -1;
 constexpr int64_t kFailed = -2;  // Nothing is known of it, so it is worth another try.
@@ -39,6 +50,7 @@ struct Outcome {
   std::vector<int64_t> results;
   std::vector<uint64_t> checksums;  // Of what a drive wrote.
   std::vector<Stamp> stamps;        // Of what was read from a store.
+  std::vector<NamespaceSpec> siblings{};
 };
 
 }  // namespace ucmd

@@ -33,6 +33,17 @@ BackendId Locations::locate(const Namespace& space, size_t group, const Hash& ke
   return kNowhere;
 }
 
+const Namespace* Locations::stored_by(const Namespace& space, size_t group, const Hash& key,
+                                      BackendId backend) const {
+  if (Backends::is_drive(backend)) {
+    return &namespaces.of(drives->tier.key_of(drives->find(space, group, key)));
+  }
+  const auto& members = space.family->members;
+  const auto found = std::ranges::find(members, stores.serial_of(space.first_group + group, key),
+                                       &Namespace::serial);
+  return found == members.end() ? nullptr : *found;
+}
+
 void Locations::remember_shared(Namespace& space) {
   const auto found = std::find(shared.rbegin(), shared.rend(), &space);
   if (found != shared.rend())

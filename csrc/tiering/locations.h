@@ -19,11 +19,11 @@ struct Locations {
     return !space.is_private &&
            (namespaces.purging.empty() || !namespaces.purging.contains(space.spec.digest));
   }
-  bool in_dram(const Namespace& space, size_t group, BlockId block) const {
-    return block != kNone && dram.index()[block].shards == space.shards_needed[group];
-  }
   // The backend that a block would be read from: a drive, or else the first store that has it.
   BackendId locate(const Namespace& space, size_t group, const Hash& key) const;
+  // The namespace of the family whose entries that backend has, or null if it is forgotten.
+  const Namespace* stored_by(const Namespace& space, size_t group, const Hash& key,
+                             BackendId backend) const;
   // Keeps the latest namespaces that have records in stores open, so that a purge knows them.
   void remember_shared(Namespace& space);
   void forget_shared(const Hash& digest);

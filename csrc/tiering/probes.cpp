@@ -118,7 +118,7 @@ Time Probes::advance(Time now, bool& ended) {
 bool Probes::missing(const Probe& probe, const Namespace& space, Question block, Time now) {
   const GroupId group = space.first_group + block.group;
   const Hash& key = probe.keys[block.position];
-  if (at_.in_dram(space, block.group, at_.dram.index().find(group, key))) return false;
+  if (at_.dram.is_whole(at_.dram.index().find(group, key))) return false;
   at_.stores.keep(group, key, now);
   return at_.locate(space, block.group, key) == kNowhere;
 }
@@ -209,6 +209,7 @@ void Probes::ask(uint64_t id, Probe& probe, const Namespace& space, Time now) {
                    [&](const EntryKey& key) { job.entries.push_back(key); });
   }
   const auto leading = std::span(probe.keys).first(probe.asked[0].position);
+  job.introduce(space);
   job.leading = probe.phase == Phase::kFullGroups;
   job.before.assign(leading.end() - std::min(leading.size(), kKeysBefore), leading.end());
   probe.round = ++rounds_;
@@ -227,19 +228,31 @@ void Probes::land(const RunningJob& job, const Outcome& outcome, Time now) {
   if (found == probes_.end()) return;
   Probe& probe = found->second;
   const size_t store = job.backend - kFirstStore;
-  Namespace* space = at_.namespaces.of_group(probe.first_group);
   if (probe.round != job.round || !(probe.unanswered >> store & 1)) return;
   probe.unanswered &= ~(1 << store);
-  if (space == nullptr || space->spec.digest != probe.space || !at_.may_move(*space)) return;
+  Namespace* space = at_.namespaces.find(probe.space);
+  if (space == nullptr || space->first_group != probe.first_group || !at_.may_move(*space)) return;
+  std::vector<Namespace*> sources{&at_.namespaces.open(space->spec)};
+  for (const NamespaceSpec& spec : outcome.siblings) {
+    const Namespace* known = at_.namespaces.find(spec.digest);
+    const bool agrees = known == nullptr || known->spec.groups == spec.groups;
+    sources.push_back(agrees ? &at_.namespaces.open(spec) : nullptr);
+  }
   auto results = std::span(outcome.results);
   for (const auto [group, position] : probe.asked) {
     const size_t shards = space->shards_needed[group];
-    if (results.size() < shards) return;
-    if (std::ranges::all_of(results.first(shards), [](int64_t result) { return result > 0; })) {
-      at_.stores.add(job.subject, space->first_group + group, probe.keys[position], store, now);
-      at_.remember_shared(*space);
+    if (results.size() < shards) break;
+    const size_t number = std::ranges::min(results.first(shards)) - 1;
+    Namespace* source = number < sources.size() ? sources[number] : nullptr;
+    if (source && source->family == space->family) {
+      at_.stores.add(job.subject, space->first_group + group, probe.keys[position], store,
+                     source->serial, now);
+      at_.remember_shared(*source);
     }
     results = results.subspan(shards);
+  }
+  for (Namespace* source : sources) {
+    if (source) at_.namespaces.close(*source);
   }
 }
 
@@ -257,7 +270,7 @@ void Probes::prefetch(Probe& probe, const Namespace& space, Time now) {
     for (size_t at = begin, count = 0; at < end && count < most; ++at) {
       const Hash& key = probe.keys[at];
       const BlockId block = at_.dram.index().find(space.first_group + group, key);
-      if (at_.in_dram(space, group, block)) {
+      if (at_.dram.is_whole(block)) {
         // The stores were not asked for it, so the rest must not push it out of DRAM.
         if (space.spec.groups[group].window > 0 || at + 1 == end) present.push_back(block);
         continue;
@@ -271,7 +284,9 @@ void Probes::prefetch(Probe& probe, const Namespace& space, Time now) {
     }
   }
   if (probe.asked.empty()) return;
-  for (const BlockId block : present) reader_.expect_load(block, 0, now);
+  for (const BlockId block : present) {
+    reader_.expect_load(block, at_.dram.index()[block].shards, 0, now);
+  }
 }
 
 }  // namespace ucmd

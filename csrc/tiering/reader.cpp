@@ -48,12 +48,12 @@ bool Reader::coming(BlockId block) const {
          (mark.wished[kPrefetch] != kNowhere && fresh_bytes_ < prefetch_bytes());
 }
 
-void Reader::loaded(std::span<const BlockId> blocks) {
+void Reader::loaded(std::span<const BlockId> blocks, uint32_t shards) {
   for (const BlockId block : fresh_.empty() ? blocks.first(0) : blocks) {
     const auto found = fresh_.find(block);
     if (found == fresh_.end()) continue;
     found->second.begun = true;
-    if (--found->second.shards == 0) end_freshness(found);
+    if ((found->second.unloaded -= 1.0 / shards) < 0.5 / kMaxShards) end_freshness(found);
   }
 }
 
@@ -126,17 +126,20 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
   const Namespace* space = at_.namespaces.of_group(target.group);
   if (space == nullptr) return true;
   const size_t group = target.group - space->first_group;
-  if (at_.in_dram(*space, group, block)) return true;
+  if (dram_.is_whole(block)) return true;
   if (at_.locate(*space, group, target.hash) != running.backend) {
     want(*space, group, target.hash, nullptr, urgency, now);
+    return true;
+  }
+  if (!(space = at_.stored_by(*space, group, target.hash, running.backend))) {
+    at_.stores.remove(target.group, target.hash, running.backend - kFirstStore);
     return true;
   }
   const bool from_drive = at_.backends.is_drive(running.backend);
   const BlockId source = from_drive ? at_.drives->find(*space, group, target.hash) : kNone;
   Hash parent = parent_of(dram_.index(), block);
   if (from_drive && parent == Hash{}) {
-    const EntryKey& key =
-        at_.drives->tier.entries()[at_.drives->tier.index()[source].first_entry].key;
+    const EntryKey& key = at_.drives->tier.key_of(source);
     dram_.unclaim(dram_.claim(target.group, key));
     parent = key.parent;
   }
@@ -147,15 +150,16 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
   auto pages_missing = [&] {
     uint64_t pages = 0;
     for (const EntryKey& key : keys) {
-      if (dram_.entry_of(block, key.shard) == kNone) pages += dram_.pages_for(key.bytes);
+      if (!dram_.serves(block, key.space, key.shard)) pages += dram_.pages_for(key.bytes);
     }
     return pages;
   };
   // It may also spill the shards that DRAM does have, hence the second time.
   if (!dram_.make_room(pages_missing()) || !dram_.make_room(pages_missing())) return false;
   for (const EntryKey& key : keys) {
-    const EntryId from = from_drive ? at_.drives->tier.entry_of(source, key.shard) : kNone;
-    if (dram_.entry_of(block, key.shard) != kNone || (from_drive && from == kNone)) continue;
+    const EntryId from =
+        from_drive ? at_.drives->tier.entry_of(source, key.space, key.shard) : kNone;
+    if (dram_.serves(block, key.space, key.shard) || (from_drive && from == kNone)) continue;
     const EntryId copy =
         dram_.create(key, from_drive ? at_.drives->tier.entries()[from].stamp : Stamp{});
     if (copy == kNone) continue;
@@ -180,18 +184,18 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
     if (result > 0 && at_.namespaces.retention.refuses(stamp)) result = kMissing;
     const EntryKey key = dram_.entries()[move.dram_entry].key;
     const GroupId group = dram_.index()[move.dram_block].group;
-    const Namespace* space = at_.namespaces.of_group(group);
-    if (move.purged || space == nullptr || space->spec.digest != key.space) continue;
+    const Namespace* space = at_.namespaces.find(key.space);
+    if (move.purged || space == nullptr || space->first_group + key.group != group) continue;
     if (result > 0) {
       ++counts.read_entries;
       counts.read_bytes += result;
-      arrive(move, now);
+      arrive(move, *space, now);
       if (!from_drive) on_fetched(move.dram_block, now);
     } else if (result == kFailed) {
       retry(job.backend, move, now);
     } else if (!from_drive || at_.drives->tier.entries()[move.drive_entry].published()) {
       counts.damaged_entries += result == kDamagedBytes;
-      if (result == kDamagedBytes) at_.namespaces.on_damaged(key);
+      if (result == kDamagedBytes) at_.namespaces.on_damaged(*space, key.block);
       from_drive ? at_.drives->tier.evict(move.drive_block)
                  : at_.stores.remove(group, key.block, job.backend - kFirstStore);
       // Another backend may have it.
@@ -205,21 +209,22 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
   }
 }
 
-void Reader::arrive(const Move& move, Time now) {
+void Reader::arrive(const Move& move, const Namespace& space, Time now) {
   if (move.drive_entry != kNone) {
     at_.drives->acquit(move.drive_block);
     at_.drives->tier.count_load();
   }
-  if (!dram_.publish(move.dram_block, move.dram_entry)) return;
   const EntryKey& key = dram_.entries()[move.dram_entry].key;
+  const uint32_t shards = space.shards_needed[key.group];
+  if (!dram_.publish(move.dram_block, move.dram_entry, shards)) return;
   at_.namespaces.entry_added(key, &Namespace::dram);
-  expect_load(move.dram_block, dram_.padded(key.bytes), now);
+  expect_load(move.dram_block, shards, dram_.padded(key.bytes), now);
 }
 
-void Reader::expect_load(BlockId block, uint64_t bytes, Time now) {
+void Reader::expect_load(BlockId block, uint32_t shards, uint64_t bytes, Time now) {
   const auto [fresh, is_new] = fresh_.try_emplace(block);
   if (is_new) dram_.claim(block);
-  fresh->second.shards = std::min(fresh->second.shards + 1, dram_.index()[block].shards);
+  fresh->second.unloaded = std::min(fresh->second.unloaded + 1.0 / shards, 1.0);
   fresh->second.bytes += bytes;
   fresh->second.deadline = now + lifetime_;
   fresh_bytes_ += bytes;

@@ -26,9 +26,10 @@ class Reader {
   bool want(const Namespace& space, size_t group, const Hash& key, const Hash* parent,
             Urgency urgency, Time now);
   // These take blocks of DRAM's index.
-  // Makes a block fresh, for one more of its shards.
-  void expect_load(BlockId block, uint64_t bytes, Time now);
-  void loaded(std::span<const BlockId> blocks);
+  // Each is for one of so many shards, since the namespace that loads a block may have other shards
+  // than the one that stored it. The first makes it fresh.
+  void expect_load(BlockId block, uint32_t shards, uint64_t bytes, Time now);
+  void loaded(std::span<const BlockId> blocks, uint32_t shards);
   // Whether it is fresh and no shard has loaded it. One that is loaded at an uneven pace must not
   // hold up the shard that leads.
   bool awaited(BlockId block) const {
@@ -62,7 +63,7 @@ class Reader {
     uint8_t failures = 0;
   };
   struct Fresh {
-    uint32_t shards = 0;
+    double unloaded = 0;  // Its share.
     uint64_t bytes = 0;
     Time deadline{};
     bool begun = false;
@@ -71,7 +72,7 @@ class Reader {
 
   void fill(RunningJob& running, Job& job, Urgency urgency, Time now);
   bool add_block(RunningJob& running, Job& job, BlockId block, Urgency urgency, Time now);
-  void arrive(const Move& move, Time now);
+  void arrive(const Move& move, const Namespace& space, Time now);
   void retry(BackendId backend, const Move& move, Time now);
   FreshBlocks::iterator end_freshness(FreshBlocks::iterator block);
 

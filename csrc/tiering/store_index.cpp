@@ -11,7 +11,8 @@ constexpr ptrdiff_t kAnswersSearched = 256;  // As many as there are probes at o
 
 }  // namespace
 
-void StoreIndex::add(uint64_t probe, GroupId group, const Hash& key, size_t store, Time now) {
+void StoreIndex::add(uint64_t probe, GroupId group, const Hash& key, size_t store, uint64_t serial,
+                     Time now) {
   if (index_.size() >= kMaxKnownBlocks) return;
   const BlockId id = index_.find_or_add(group, key);
   if (id >= known_.size()) known_.resize(id + size_t{1});
@@ -26,7 +27,8 @@ void StoreIndex::add(uint64_t probe, GroupId group, const Hash& key, size_t stor
     known_[id].answer->blocks.push_back(id);
     ++index_[id].claims;
   }
-  known_[id].stores |= 1 << store;
+  if (known_[id].stores == 0) known_[id].serial = serial;
+  if (known_[id].serial == serial) known_[id].stores |= 1 << store;
   extend(known_[id].answer, now);
 }
 

@@ -21,7 +21,12 @@ class StoreIndex {
   }
   // The blocks that one probe finds are kept and forgotten together, however long a load of them
   // is.
-  void add(uint64_t probe, GroupId group, const Hash& key, size_t store, Time now);
+  // Of the stores that have a block, only those count that have it from the same namespace.
+  void add(uint64_t probe, GroupId group, const Hash& key, size_t store, uint64_t serial, Time now);
+  // Of that namespace, for a block that some store has.
+  uint64_t serial_of(GroupId group, const Hash& key) const {
+    return known_[index_.find(group, key)].serial;
+  }
   void keep(GroupId group, const Hash& key, Time now);
   void remove(GroupId group, const Hash& key, size_t store);
   void clear() {
@@ -40,6 +45,7 @@ class StoreIndex {
   struct Known {
     Stores stores = 0;
     std::list<Answer>::iterator answer{};
+    uint64_t serial = 0;
   };
 
   void extend(std::list<Answer>::iterator answer, Time now);

@@ -53,7 +53,7 @@ bool Tiering::read_ahead(const Chain& chain, size_t first) {
   bool first_is_coming = false;
   for (size_t next = first; next < std::min(chain.keys.size(), first + window); ++next) {
     const BlockId block = at.dram.index().find(chain.group_id(), chain.keys[next]);
-    if (at.dram.entry_of(block, chain.shard) != kNone) continue;
+    if (chain.is_served(at.dram, block)) continue;
     const Hash* parent = next > 0 ? &chain.keys[next - 1] : chain.parent;
     if (!reader.want(chain.space, chain.group, chain.keys[next], parent, Reader::kDemand,
                      chain.now))

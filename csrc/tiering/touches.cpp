@@ -59,6 +59,7 @@ Time Touches::advance(Locations& at, BackendId store, Time now) {
     const Block& block = index[planned_.back()];
     const Namespace* space = block.unused() ? nullptr : at.namespaces.of_group(block.group);
     if (space == nullptr || !at.may_move(*space)) continue;
+    if (block.resident()) space = &at.namespaces.of(at.dram.key_of(planned_.back()));
     for_each_shard(*space, block.group - space->first_group, block.hash,
                    parent_of(index, planned_.back()),
                    [&](const EntryKey& key) { job.entries.push_back(key); });

@@ -48,12 +48,6 @@ Writer::Notes& Writer::notes(BlockId block) {
   return notes_[block];
 }
 
-const Namespace* Writer::namespace_if_whole(BlockId id) const {
-  const Block& block = dram_.index()[id];
-  const Namespace* space = block.resident() ? at_.namespaces.of_group(block.group) : nullptr;
-  return space && at_.in_dram(*space, block.group - space->first_group, id) ? space : nullptr;
-}
-
 bool Writer::drives_writable() const {
   for (const BackendId drive : at_.backends.drives()) {
     if (at_.backends[drive].writable() || at_.backends[drive].resting) return true;
@@ -84,7 +78,8 @@ Backlog Writer::backlog(BackendId backend) {
 
 // Only a store itself knows what it has, so its worker asks before it writes.
 bool Writer::needs_writing(const Queue& queue, BlockId id) const {
-  const Namespace* space = namespace_if_whole(id);
+  const Namespace* space =
+      dram_.is_whole(id) ? at_.namespaces.of_group(dram_.index()[id].group) : nullptr;
   if (space == nullptr || !at_.may_move(*space) || !is_wanted(queue)) return false;
   if (queue.store != kNowhere) return true;
   const Block& block = dram_.index()[id];
@@ -154,7 +149,7 @@ void Writer::hit(std::span<const BlockId> blocks, Time now) {
 }
 
 void Writer::offer_to_stores(BlockId block, Time now) {
-  if (queues_.size() == 1 || namespace_if_whole(block) == nullptr) return;
+  if (queues_.size() == 1 || !dram_.is_whole(block)) return;
   notes(block).offered_at = seconds_of(now);
   for (Queue& queue : std::span(queues_).subspan(1)) offer(queue, block, false);
 }
@@ -247,12 +242,13 @@ bool Writer::launch_to_store(Queue& queue, Time now) {
     pop(queue, id);
     if (!needs_writing(queue, id)) continue;
     const Block& block = dram_.index()[id];
-    Namespace& space = *at_.namespaces.of_group(block.group);
+    Namespace& space = *at_.namespaces.find(dram_.key_of(id).space);
     at_.remember_shared(space);
+    job.introduce(space);
     job.leading &= space.spec.groups[block.group - space.first_group].window == 0;
     for_each_shard(space, block.group - space.first_group, block.hash, parent_of(dram_.index(), id),
                    [&](const EntryKey& key) {
-                     at_.add_move(running, job, {dram_.entry_of(id, key.shard)});
+                     at_.add_move(running, job, {dram_.entry_of(id, key.space, key.shard)});
                      job.entries.back() = key;  // Its parent may have been learnt since.
                    });
     ++running.blocks;

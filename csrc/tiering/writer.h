@@ -80,7 +80,6 @@ class Writer {
 
   Queue& queue_of(BackendId backend);
   Notes& notes(BlockId block);
-  const Namespace* namespace_if_whole(BlockId block) const;
   bool is_wanted(const Queue& queue) const;
   bool drives_writable() const;
   bool needs_writing(const Queue& queue, BlockId block) const;

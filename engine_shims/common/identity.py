@@ -16,6 +16,7 @@ from ucmd.engine_shims.common.fingerprint import (
     in_background,
 )
 from ucmd.engine_shims.common.parts import Parts
+from ucmd.ipc.description import UNSPLIT_LABEL
 from ucmd.ipc.text import printable
 
 START_UP_WAIT_SECONDS = 5.0
@@ -67,11 +68,16 @@ class EngineIdentity:
         shards: Shards,
         windows: Sequence[int | None],
         packing: Mapping[str, str],
+        unsplit: str = "",
     ) -> Namespace:
-        """Call it first. Returns a private namespace, with which the layout can be checked."""
+        """Call it first. Returns a private namespace, with which the layout can be checked.
+
+        `unsplit` says why engines of other tensor-parallel sizes cannot share, if they cannot.
+        """
         self._layout = block_tokens, shards, tuple(windows)
         for name, text in packing.items():
-            self._parts.add(f"packing of {name}", text)
+            self._parts.add_layout(f"packing of {name}", text)
+        self._notes = {UNSPLIT_LABEL: unsplit} if unsplit else {}
         self._namespace = None
         return self._private()
 
@@ -136,7 +142,8 @@ class EngineIdentity:
             *self._layout,
             facts={**self._parts.facts, **files},
             names=self._names,
-            labels={**files, **self._parts.labels},
+            labels={**self._notes, **files, **self._parts.labels},
+            layout_facts=dict(self._parts.layout_facts),
         )
 
 

@@ -32,12 +32,16 @@ class Parts:
 
     def __init__(self) -> None:
         self.facts: dict[str, str] = {}
+        self.layout_facts: dict[str, str] = {}  # These may differ, as `Namespace` says.
         self.labels: dict[str, str] = {}
         self.files: dict[str, str] = {}  # Paths whose contents count, by the setting's name.
         self.unknown: str | None = None  # Why no other engine can be known to be like this one.
 
     def add(self, name: str, text: str) -> None:
         self.facts[name] = self.labels[name] = _without_secret(name, text)
+
+    def add_layout(self, name: str, text: str) -> None:
+        self.layout_facts[name] = self.labels[name] = _without_secret(name, text)
 
     def add_short(self, name: str, text: str) -> None:
         """A long text is cut, and ends in its digest."""

@@ -65,7 +65,7 @@ class Identity:
                 return None
             if (note := self._table.note()) is None:
                 return None
-            settings, layout = self._settings, BlockLayout(*note["layout"])
+            settings, layout = self._settings, BlockLayout(*note["layout"][:2])
             self._namespaces[ranks] = Namespace(
                 f"{settings.model_type}@{weights}",
                 settings.block_tokens,

@@ -5,13 +5,11 @@ names the blocks and a hold on them. The decoder renews that hold until it has l
 another host the hold means nothing, and the decoder waits for the blocks to come through a store.
 """
 
-import json
 import time
-from dataclasses import fields
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ucmd import KVCache, Namespace, Request
+from ucmd import KVCache, Request
 from ucmd.engine_shims.vllm.keys import Keys
 from ucmd.engine_shims.vllm.settings import log
 
@@ -19,7 +17,7 @@ _RENEW_SECONDS = 0.25
 
 
 class _Ticket(NamedTuple):
-    namespace: str
+    family: str
     blocks: int
     last_key: str  # A request with several prompts gets the ticket of only the first.
     hold: int
@@ -31,6 +29,7 @@ class HandOffs:
         self._tickets: dict[str, _Ticket] = {}
         self._holds: dict[str, int] = {}
         self._renew_at = 0.0
+        self.has_had_prefills = False
 
     def __bool__(self) -> bool:
         return bool(self._prefills or self._holds)
@@ -41,6 +40,7 @@ class HandOffs:
             return
         if params.get("do_remote_decode"):
             self._prefills[request.request_id] = request
+            self.has_had_prefills = True
         elif ticket := _read_ticket(params.get("ucmd")):
             self._tickets[request.request_id] = ticket
             self._holds[request.request_id] = ticket.hold
@@ -69,7 +69,7 @@ class HandOffs:
         if match.hold is None:
             return None
         last_key = _name_key(keys, match.longest)
-        ticket = _Ticket(_name_namespace(kv.namespace), match.longest, last_key, match.hold)
+        ticket = _Ticket(_name_family(kv), match.longest, last_key, match.hold)
         # As text, since some routers read every JSON number as a float.
         return {"do_remote_prefill": True, "ucmd": ":".join(map(str, ticket))}
 
@@ -79,7 +79,7 @@ class HandOffs:
         ticket = self._tickets.get(request.request_id)
         if ticket is None:
             return 0
-        if ticket.namespace != _name_namespace(kv.namespace):
+        if ticket.family != _name_family(kv):
             log.warning_once(
                 "ucmd cannot take over from a prefill engine whose model or settings differ from"
                 " this engine's; `ucmctl doctor` names the difference on one host"
@@ -105,10 +105,8 @@ class HandOffs:
         self.release(request_id, kv)
 
 
-def _name_namespace(namespace: Namespace) -> str:
-    """Engines that share may differ in their names and labels, so those play no part."""
-    parts = {part.name: getattr(namespace, part.name) for part in fields(namespace) if part.compare}
-    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+def _name_family(kv: KVCache) -> str:
+    return kv.family.hex()[:16]
 
 
 def _name_key(keys: Keys, length: int) -> str:
@@ -118,8 +116,8 @@ def _name_key(keys: Keys, length: int) -> str:
 def _read_ticket(text: object) -> _Ticket | None:
     """Any of the engine's users can send one, so a bad one raises nothing."""
     try:
-        namespace, blocks, last_key, hold = str(text).split(":")
-        ticket = _Ticket(namespace, int(blocks), last_key, int(hold))
+        family, blocks, last_key, hold = str(text).split(":")
+        ticket = _Ticket(family, int(blocks), last_key, int(hold))
     except ValueError:
         return None
     return ticket if ticket.blocks > 0 and 0 < ticket.hold < 1 << 63 else None

@@ -45,7 +45,7 @@ class HostPart:
             whole,
             shards={name: self.select(whole.shards[name]) for name in names},
             windows=tuple(self.select(whole.windows)),
-            facts={**whole.facts, "all shards": others},
+            layout_facts={**whole.layout_facts, "all shards": others},
             labels={"shards on this host": ", ".join(sorted(names)), **whole.labels},
         )
 

@@ -60,8 +60,9 @@ class Identity(EngineIdentity):
         shards = list(shards)
         layouts = {shard.name: shard.layouts for shard in shards}
         packing = {shard.name: shard.packing for shard in shards}
+        unsplit = max(shard.unsplit for shard in shards)
         # What is over a limit fails now, not in a request.
-        native_spec(self.set_layout(self._block_tokens, layouts, self._windows, packing))
+        native_spec(self.set_layout(self._block_tokens, layouts, self._windows, packing, unsplit))
         self._has_shards = True
         self.wait_briefly()
 

@@ -26,6 +26,7 @@ class Shard(NamedTuple):
     host: str
     unwatched: str  # Why a change of its weights would go unseen, if it would.
     unblendable: str  # Why it cannot blend passages, if it cannot.
+    unsplit: str = ""  # Why other tensor-parallel sizes cannot read its blocks, if they cannot.
 
 
 @dataclass
@@ -145,6 +146,7 @@ class Step(KVConnectorMetadata):
     released: list[str] = field(default_factory=list)  # Their answers' holds may end.
     questions: list[Question] = field(default_factory=list)
     ended: dict[str, int] = field(default_factory=dict)  # The tokens of each reply.
+    layer_wise_loads: list[Load] = field(default_factory=list)
     # The forward pass comes here.
     blends: list[Blend] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)

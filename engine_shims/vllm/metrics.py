@@ -11,6 +11,7 @@ from vllm.v1.metrics.utils import create_metric_per_engine
 
 _COUNTERS = {
     "loaded_bytes": "Bytes that the ranks loaded from ucmd.",
+    "layer_wise_loads": "Loads that a rank made beside their own forward pass.",
     "failed_loads": "Loads that fell short on a rank. What they lacked was recomputed.",
     "saved_blocks": "Blocks that the ranks added to ucmd, in each group of layers.",
     "unsaved_blocks": "Blocks that a rank could not save, as ucmd was absent, full or too slow.",

@@ -36,10 +36,16 @@ class _Place(NamedTuple):
 
 def shard_name(config: Any, replicas: int) -> str:
     """Workers that hold the same bytes get the same name."""
-    parallel, stages = config.parallel_config, get_pp_group()
+    stages = get_pp_group()
+    return (
+        f"stage {stages.rank_in_group + 1}/{stages.world_size} {place_in_stage(config, replicas)}"
+    )
+
+
+def place_in_stage(config: Any, replicas: int) -> str:
+    parallel = config.parallel_config
     heads, ranges = get_tensor_model_parallel_rank() // replicas, parallel.tensor_parallel_size
-    name = f"stage {stages.rank_in_group + 1}/{stages.world_size}"
-    name += f" heads {heads + 1}/{ranges // replicas}"
+    name = f"heads {heads + 1}/{ranges // replicas}"
     if parallel.decode_context_parallel_size > 1:
         tokens = get_dcp_group()
         name += f" tokens {tokens.rank_in_group + 1}/{tokens.world_size}"

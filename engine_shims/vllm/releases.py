@@ -79,6 +79,10 @@ def skips_external_kv(request: Any) -> bool:
     return bool(request.skip_reading_prefix_cache)
 
 
+def recovers_from_synchronous_loads() -> bool:
+    return RELEASE >= (0, 36)
+
+
 def media_id_is_hash(name: str) -> bool:
     """If not, a client chose it."""
     if RELEASE >= (0, 35):

@@ -12,8 +12,8 @@ from ucmd.engine_shims.vllm.saver import Saver
 class SavePlan:
     """A request that decodes is left alone for as many steps as it cannot reach its next save in.
 
-    Another connector's synchronous load is known to have failed only after its step. So a request
-    that could read its blocks saves nothing until the workers have reported on that step.
+    A synchronous load, ours or another connector's, is known to have failed only after its step. So a
+    request that could read its blocks saves nothing until the workers have reported on that step.
     """
 
     def __init__(self, guard: ReuseGuard, tokens_per_decode: int) -> None:
@@ -23,7 +23,7 @@ class SavePlan:
         self._awake: dict[str, Saver] = {}
         self._asleep: defaultdict[int, list[Saver]] = defaultdict(list)  # By the step of waking.
         self._passes = 0
-        self._foreign_load = 0  # The last step with such a load.
+        self._synchronous_load = 0  # The last step with such a load.
         self._reported = 0
         self._own_cache_is_spoilt = False
 
@@ -46,12 +46,12 @@ class SavePlan:
         self._guard.drop_all_kept()
 
     def awaits_report(self) -> bool:
-        return self._reported < self._foreign_load
+        return self._reported < self._synchronous_load
 
-    def note_foreign_load(self, step: int) -> None:
-        self._foreign_load = step
+    def note_synchronous_load(self, step: int) -> None:
+        self._synchronous_load = step
 
-    def note_foreign_failure(self) -> None:
+    def note_failed_load(self) -> None:
         """vLLM may leave the bad blocks in its own cache, where other requests find them."""
         if self.awaits_report():
             self._own_cache_is_spoilt = True
@@ -73,7 +73,7 @@ class SavePlan:
         for name in [name for name in self._awake if name in scheduled]:
             saver = self._awake[name]
             if saver.waits_for is None:
-                saver.waits_for = self._foreign_load
+                saver.waits_for = self._synchronous_load
             if saver.waits_for > self._reported:
                 continue
             computed = saver.request.num_computed_tokens + scheduled[name]

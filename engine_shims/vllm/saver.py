@@ -141,6 +141,11 @@ class Saver:
             self.due_tokens = 0
         return save
 
+    def begin(self) -> None:
+        """Lets `finish` save a request that has had no `plan`."""
+        if self._saved is None:
+            self._saved = self._first_position()
+
     def finish(self, step: int) -> Save | None:
         """The window at the end of the reply, and the blocks that `plan` has yet to save."""
         request, start = self.request, self._saved

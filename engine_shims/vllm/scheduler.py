@@ -1,7 +1,7 @@
 """The scheduler's side: looks prefixes up, and tells the workers what to load and to save."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from ucmd.engine_shims.vllm.handoff import HandOffs
 from ucmd.engine_shims.vllm.hosts import HostPart, host_of
 from ucmd.engine_shims.vllm.identity import Identity
 from ucmd.engine_shims.vllm.keys import KeyMaker, Keys
+from ucmd.engine_shims.vllm.layer_wise import LayerWiseBudget, check_layer_wise
 from ucmd.engine_shims.vllm.lookup import Hosts, Lookup, Wanted
 from ucmd.engine_shims.vllm.messages import (
     Asker,
@@ -51,6 +52,7 @@ class _Tracked:
     lookup: Lookup | None = None
     start: int = 0  # Of what it was last offered.
     load_end: int = 0  # Of its latest load.
+    layer_wise: bool = False  # How that would be loaded.
     short_loads: int = 0  # Since it last ran.
 
 
@@ -65,6 +67,10 @@ class SchedulerSide:
         self._loads = config.kv_transfer_config.is_kv_consumer
         self._saves = config.kv_transfer_config.is_kv_producer
         self._options = read_options(config)
+        self._layer_wise = LayerWiseBudget() if self._options.layer_wise else None
+        if self._layer_wise:
+            check_layer_wise(cache, self._groups)
+        self._held: deque[tuple[int, _Tracked]] = deque()  # Layer-wise loads, with their steps.
         adapters = Adapters(config)
         self._key_maker = KeyMaker(config, adapters, self._hash_tokens, self._block_tokens)
         self._blends = BlendRequests(config, adapters, self._block_tokens)
@@ -124,8 +130,16 @@ class SchedulerSide:
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Returns what to tell a decoder, if one is to go on with the request."""
         request_id, offer = request.request_id, None
-        if (saver := self._plan.get(request_id)) and (save := saver.finish(self._step.number)):
-            self._step.last_saves.append(save)
+        if saver := self._plan.get(request_id):
+            # vLLM takes no token from a step whose load failed, so this need await no report.
+            if (
+                self._options.layer_wise
+                and _has_ended_well(request)
+                and not self._naming.cache_is_stale
+            ):
+                saver.begin()
+            if save := saver.finish(self._step.number):
+                self._step.last_saves.append(save)
         self._plan.remove(request_id)
         self._unplaced.pop(request_id, None)
         if request_id in self._loading:
@@ -158,7 +172,7 @@ class SchedulerSide:
         if kv and tracked.keys is None and not tracked.passages:
             tracked.keys = self._key_maker.keys_of(request)
             self._describe(tracked)
-        tracked.start = computed_tokens // self._block_tokens
+        tracked.start, tracked.layer_wise = computed_tokens // self._block_tokens, False
         tokens: int | None = 0
         if kv and tracked.passages and not tracked.short_loads:
             tokens = max(self._blends.tokens_of(request, tracked.passages) - computed_tokens, 0)
@@ -167,6 +181,9 @@ class SchedulerSide:
         if tokens is not None:
             self._unplaced[request_id] = request
         return tokens
+
+    def loads_layer_wise(self, request: Any) -> bool:
+        return self._requests[request.request_id].layer_wise
 
     def allocated(self, request: Any, tables: Sequence[list[Any]], tokens: int) -> None:
         """With no tokens the request runs, or another connector loads for it."""
@@ -177,7 +194,8 @@ class SchedulerSide:
             self._release(tracked)
             tracked.short_loads = 0
             return
-        self._loading[request_id] = 0
+        if not tracked.layer_wise:
+            self._loading[request_id] = 0
         # vLLM may take less than it was offered. The load then fails unless that is usable too.
         start, end = tracked.start, tracked.start + math.ceil(tokens / self._block_tokens)
         if tracked.passages:
@@ -191,7 +209,13 @@ class SchedulerSide:
         needed = self._pool.floors(request, end)
         floors = {group: max(floor - start, 0) for group, floor in needed.items()}
         keys, handoff = tracked.keys.between(start, end), tracked.lookup.asker.handoff
-        self._step.loads.append(Load(request_id, keys, ids, floors, handoff))
+        load = Load(request_id, keys, ids, floors, handoff)
+        if self._layer_wise and tracked.layer_wise:
+            self._layer_wise.spend(len(keys))
+            self._step.layer_wise_loads.append(load)
+            self._held.append((self._step.number, tracked))
+        else:
+            self._step.loads.append(load)
         tracked.load_end = end
         if saver := self._plan.get(request_id):
             saver.loads(start, end)
@@ -204,8 +228,10 @@ class SchedulerSide:
         step.check = naming.order_check(step.number, bool(scheduled or self._loading))
         for request_id in output.preempted_req_ids or ():
             guard.drop_kept(request_id)
-        if self._has_siblings and output.has_sync_kv_loads:
-            self._plan.note_foreign_load(step.number)
+        if step.layer_wise_loads or (self._has_siblings and output.has_sync_kv_loads):
+            self._plan.note_synchronous_load(step.number)
+        if self._layer_wise:
+            self._layer_wise.end_step()
         if scheduled:
             naming.mark_computing(step.number)
             self._plan.plan(step, scheduled, output, naming.cache_is_stale)
@@ -221,7 +247,11 @@ class SchedulerSide:
     def step_ended(self, output: Any) -> None:
         self._naming.mark_active()
         if output.invalid_block_ids:
-            self._plan.note_foreign_failure()
+            self._plan.note_failed_load()
+            if self._options.layer_wise:
+                # vLLM evicts the bad blocks, and what came of them, only if their request still runs.
+                self._pool.manager.evict_blocks(set(range(self._cache.num_blocks)))
+                self._plan.own_cache_was_reset()
         report: Report | None = output.kv_connector_worker_meta
         for request_id in report.loaded if report else ():
             self._loading[request_id] += 1
@@ -275,7 +305,9 @@ class SchedulerSide:
         if len(self._statuses) == self._workers:
             statuses = self._statuses.values()
             self.guard.saves_ended(min(status.saved for status in statuses))
-            self._plan.note_report(min(status.step for status in statuses))
+            self._plan.note_report(step := min(status.step for status in statuses))
+            while self._held and self._held[0][0] <= step:
+                self._release(self._held.popleft()[1])
         if self._naming.hear(self._statuses):
             self._leave_namespace()
 
@@ -330,6 +362,11 @@ class SchedulerSide:
             saver = Saver(pool, request, keys, known, found.present, tracked.task, essential)
             saver.starts_from(computed_tokens)
             self._plan.add(saver)
+        # A layer-wise load delays the saves of its step, which a hand-off cannot wait for.
+        if self._layer_wise and found.end > start and not self._hosts.others:
+            is_prefill_engine = self._handoffs.has_had_prefills
+            wanted = keys.between(start, found.end)
+            tracked.layer_wise = not is_prefill_engine and self._layer_wise.allows(kv, wanted)
         return (found.end - start) * self._block_tokens
 
     def _release(self, tracked: _Tracked) -> None:
@@ -351,6 +388,10 @@ class SchedulerSide:
         """A generous guess at what vLLM allocates. States and drafts take a few blocks more."""
         spare = 3 + self._config.num_lookahead_tokens
         return sum(tokens // source.block_tokens + spare for source in self._sources)
+
+
+def _has_ended_well(request: Any) -> bool:
+    return str(request.get_finished_reason()) in ("stop", "length")
 
 
 def _can_cache(config: Any, own: HostPart) -> bool:

@@ -19,6 +19,7 @@ class Options(CommonOptions):
     """What `kv_connector_extra_config` may hold."""
 
     blend: bool = False
+    layer_wise: bool = False
     recurrent_checkpoints: bool = True
     wait_seconds: float = Field(5.0, ge=0, le=600)
 
@@ -67,8 +68,11 @@ def check_settings(config: Any) -> None:
         )
 
 
-def check_outer_role(config: Any, outer: Any) -> None:
-    """vLLM keeps a step under way off the blocks of a load only if the outer connector loads."""
+def check_outer_connector(config: Any, outer: Any) -> None:
+    if read_options(config).layer_wise and outer is not config.kv_transfer_config:
+        # The failure policy is then the outer connector's, and may end a request.
+        refuse(f"layer_wise under a {outer.kv_connector}", "drop the option layer_wise")
+    # vLLM keeps a step under way off the blocks of a load only if the outer connector loads.
     if config.kv_transfer_config.is_kv_consumer and not outer.is_kv_consumer:
         refuse(
             f"loading under a {outer.kv_connector} that is a {outer.kv_role}",

@@ -1,23 +1,25 @@
 """A worker's side: binds its tensors as a shard, and carries out the scheduler's orders."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from ucmd import KVCache, Namespace, Transfer, block_layout
+from ucmd import KVCache, Namespace, Transfer
 from ucmd.engine_shims.common.fingerprint import FingerprintError, require_unchanged
-from ucmd.engine_shims.vllm.groups import Kind, declare_groups
+from ucmd.engine_shims.vllm.groups import Group, Kind, declare_groups
 from ucmd.engine_shims.vllm.hosts import HostPart, LookupService, host_of
 from ucmd.engine_shims.vllm.identity import started_at
+from ucmd.engine_shims.vllm.layer_wise import LayerWiseLoads
 from ucmd.engine_shims.vllm.messages import Binding, Blend, Load, Report, Save, Shard, Step
-from ucmd.engine_shims.vllm.ranks import Ranks, shard_name
+from ucmd.engine_shims.vllm.ranks import Ranks, place_in_stage, shard_name
 from ucmd.engine_shims.vllm.releases import cache_groups
 from ucmd.engine_shims.vllm.save_queue import SaveQueue
 from ucmd.engine_shims.vllm.settings import connect, read_options, refuse
+from ucmd.engine_shims.vllm.splits import Splits
 from ucmd.engine_shims.vllm.watch import WeightWatch
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class WorkerSide:
         self._loading: dict[str, _Loading] = {}
         self._loaded: list[str] = []  # For the next report.
         self._blends: BlendWorker | None = None
+        self._layer_wise = LayerWiseLoads() if read_options(config).layer_wise else None
         self._aborted: set[str] = set()  # Their loads have yet to stop.
         self.counts: Counter[str] = Counter()
 
@@ -81,9 +84,16 @@ class WorkerSide:
             self._blends = BlendWorker(
                 config, self._specs, models, self._client, name, is_current, self.counts
             )
-        layouts = [block_layout(tensors) if tensors else None for tensors in self._tensors]
+        place = place_in_stage(config, self._replicas)
+        splits = Splits(config, self._watch.models, self._specs, self._formats(), place)
+        layouts = [
+            splits.layout(group.layers, tensors) if tensors else None
+            for group, tensors in zip(self._groups, self._tensors, strict=True)
+        ]
         obstacles = self._watch.unwatched, self._blends.obstacle if self._blends else ""
-        self.shard = Shard(name, ranks.rank, layouts, self._packing(), host, *obstacles)
+        self.shard = Shard(
+            name, ranks.rank, layouts, self._packing(), host, *obstacles, splits.obstacle
+        )
         self._shards = ranks.gather(self.shard)
         self._part = part = HostPart(host, self._shards)
         self._saves_its_shard = next(s for s in part.shards if s.name == name).rank == ranks.rank
@@ -97,7 +107,10 @@ class WorkerSide:
     def open(self) -> None:
         if self._namespace:
             namespace, tensors = self._part.namespace(self._namespace), self._tensors
-            self._kv = self._client.open(namespace, self._part.select(tensors), self.shard.name)
+            layers = self._layer_wise and self._layer_wise.numbers(self._groups[0].layers)
+            self._kv = self._client.open(
+                namespace, self._part.select(tensors), self.shard.name, layers=layers
+            )
 
     def drain(self) -> None:
         """On return, no transfer uses the tensors."""
@@ -113,6 +126,8 @@ class WorkerSide:
                 loading.transfer.wait()
         if self._blends:
             self._blends.cancel_all()
+        if self._layer_wise:
+            self._layer_wise.drain()
 
     def close(self) -> None:
         self._client.close()
@@ -136,6 +151,36 @@ class WorkerSide:
             self._loading[load.request_id] = _Loading(load, transfer, self._namespace)
         if self._lookups:
             self._lookups.follow(step)
+
+    def follows_layers(self, step: Step) -> bool:
+        return bool(step.layer_wise_loads or (self._layer_wise and self._layer_wise.is_learning()))
+
+    def start_layer_wise_loads(self) -> None:
+        if self._layer_wise and self._step and self._step.layer_wise_loads:
+            kv = None if self._watch.has_changed() else self._kv
+            self._layer_wise.start(kv, self._step.layer_wise_loads)
+
+    def wait_for_layer(self, layer: str) -> None:
+        if self._layer_wise:
+            self._layer_wise.wait_for(layer)
+
+    def end_layer_wise_loads(self) -> set[int]:
+        """Returns the blocks that the pass should not have used."""
+        if self._layer_wise is None:
+            return set()
+        loaded, failed, renumbered = self._layer_wise.end_pass()
+        if loaded:
+            self._watch.wait_for_check()
+            if self._watch.has_changed():
+                loaded, failed = [], loaded + failed
+        if renumbered:
+            self.open()
+        self.counts += Counter(
+            layer_wise_loads=len(loaded),
+            loaded_bytes=sum(map(self._bytes_of, loaded)),
+            failed_loads=len(failed),
+        )
+        return {block for load in failed for block in load.block_ids[0] if block is not None}
 
     def after_forward(self) -> None:
         step, self._step = self._step, None
@@ -246,14 +291,25 @@ class WorkerSide:
             return False
         return namespace is self._namespace and not self._watch.has_changed()
 
+    def _formats(self) -> dict[str, str]:
+        modules = self._config.compilation_config.static_forward_context
+        return {
+            layer: ", ".join([modules[layer].get_attn_backend().get_name(), *self._orders([group])])
+            for group in self._groups
+            for layer in group.layers
+        }
+
+    def _orders(self, groups: list[Group]) -> Iterator[str]:
+        if (parallel := self._config.parallel_config).decode_context_parallel_size > 1:
+            yield f"tokens interleaved by {parallel.cp_kv_cache_interleave_size}"
+        if any(group.kind is Kind.RECURRENT for group in groups):
+            yield f"conv state {get_conv_state_layout()}"
+
     def _packing(self) -> str:
         modules = self._config.compilation_config.static_forward_context
         saved = {layer for group in self._groups for layer in group.layers}
         names = {modules[layer].get_attn_backend().get_name() for layer in saved}
-        if (parallel := self._config.parallel_config).decode_context_parallel_size > 1:
-            names.add(f"tokens interleaved by {parallel.cp_kv_cache_interleave_size}")
-        if any(group.kind is Kind.RECURRENT for group in self._groups):
-            names.add(f"conv state {get_conv_state_layout()}")
+        names.update(self._orders(self._groups))
         layers = [[(n, self._specs[n]) for n in group.layers] for group in self._groups]
         digest = sha256(repr(layers).encode()).hexdigest()[:32]
         return f"{', '.join(sorted(names))}, layers {digest}"

@@ -35,6 +35,7 @@ class CudaMover(Mover):
             self._device.close()
             raise
         super().__init__(self._copiers[0], self._copiers[1], faults)
+        self._lanes[0].order_stream = self._order_stream
         self._access = access
         self._started = False
         self._failed = False
@@ -90,6 +91,11 @@ class CudaMover(Mover):
     def _gate(self, storing: bool, groups: Groups, stream: Any) -> tuple[int, object]:
         handle = engine_stream(self._torch_device, stream).cuda_stream
         return _native.cuda_gate(self._copiers[storing], handle), groups
+
+    def _order_stream(self, transfer: _native.Transfer, layers: int, stream: Any) -> None:
+        handle = engine_stream(self._torch_device, stream).cuda_stream
+        for copier in self._copiers[:1]:  # Once it is closed, every transfer has ended.
+            _native.cuda_follow_layers(copier, transfer, layers, handle)
 
     def _on_fault(self, fault: Fault, detail: str) -> None:
         super()._on_fault(fault, detail)

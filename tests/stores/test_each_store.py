@@ -13,6 +13,7 @@ from test_formats import BLOCK_BYTES, BLOCKS, SAMPLES, load_compressible
 from support import stores
 from support.daemon import eventually, run
 from support.engine import prompt
+from support.splits import Model
 from support.stores import PASSWORD, await_serving, fetch_and_load, state_of
 from ucmd import Client, block_hashes
 
@@ -110,6 +111,17 @@ def test_a_purge_takes_one_model_out_of_the_store(store, start_host, start_engin
     assert fetch_and_load(fresh, theirs) == (40 if unlisted else 0)
     assert ("cannot list" in purged.stdout + purged.stderr) == unlisted
     assert fetch_and_load(start_engine(third.socket, model="spared", timeout=10), mine) == 40
+
+
+def test_hosts_of_different_splits_share_and_are_purged_together(store, start_daemon, start_split):
+    stores.check_splits_share(start_daemon, start_split, store.url)
+    if isinstance(store, stores.Yuanrong):  # It cannot list, so it keeps what other hosts wrote.
+        return
+    daemon = await_serving(start_daemon("--store", store.url, "--store-wait", 30))
+    model = Model(windows=(None, 2))
+    start_split(daemon, 2, 2, model).peek(prompt(2, 1))  # This host has not met the other splits.
+    assert daemon.ctl("purge", "split@1").returncode == 0
+    assert fetch_and_load(start_split(daemon, 2, 1, model), prompt(1, 5)) == 0
 
 
 def test_a_store_that_is_killed_gives_misses_and_rejoins(store, start_host):

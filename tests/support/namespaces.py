@@ -10,7 +10,10 @@ def digest_in(daemon, namespace):
     def listed():
         for space in daemon.stats()["namespaces"]:
             parts = json.loads(space["description"])
-            if (parts["model"], parts["facts"]) == (namespace.model, namespace.facts):
+            if (parts["model"], parts["facts"]) == (
+                namespace.model,
+                namespace.facts | namespace.layout_facts,
+            ):
                 return space["digest"]
 
     with Client(daemon.socket, required=True) as client:

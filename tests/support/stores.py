@@ -14,6 +14,8 @@ import sysconfig
 from pathlib import Path
 
 from support.daemon import eventually, run
+from support.engine import prompt
+from support.splits import Model
 
 PASSWORD = "sw0rd/fish"
 _VALKEY = Path(__file__).parents[2] / "build/valkey/bin"
@@ -250,3 +252,19 @@ def await_serving(daemon):
 def fetch_and_load(engine, keys):
     assert engine.kv.fetch(keys)
     return engine.load(keys)
+
+
+def check_splits_share(start_daemon, start_split, url):
+    """Three hosts each add to one prompt in a split of their own, and then have all of it."""
+    model, keys, hosts = Model(windows=(None, 2)), prompt(1, 15), []
+    for number, size in enumerate([(2, 1), (4, 2), (1, 1)]):
+        daemon = await_serving(start_daemon("--store", url, "--store-wait", 30))
+        hosts.append((daemon, engine := start_split(daemon, *size, model)))
+        known = keys[: 5 * number]
+        assert fetch_and_load(engine, known) == len(known)
+        assert engine.store(keys[len(known) : len(known) + 5]) == 5
+        daemon.flush()
+    for daemon, engine in hosts[:2]:
+        eventually(lambda engine=engine: fetch_and_load(engine, keys) == 15)
+        assert daemon.dram()["payload_bytes"] <= 15 * model.block_bytes
+    return hosts

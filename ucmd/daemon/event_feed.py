@@ -1,7 +1,7 @@
 """Tells engines that publish KV events which blocks have moved, and where they are now.
 
 The daemon knows no tokens, which routers need. So it also carries each engine's descriptions of
-its blocks to the others of the same namespace, unread, and keeps none.
+its blocks to the others of the same family of namespaces, unread, and keeps none.
 """
 
 import socket

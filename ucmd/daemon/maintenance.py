@@ -64,11 +64,16 @@ class Maintenance:
             raise control.MalformedMessage("a purge takes a list of salts' digests")
         progress = self.reporting(connection) if "progress" in request else contextlib.nullcontext()
         with progress, self._purging:
-            if digests is None:
-                digests = [None, *(space["digest"] for space in self._rings.namespaces()[0])]
-            doomed = Doomed(frozenset(digests), frozenset(salts))
+            doomed = Doomed(self._with_families(digests), frozenset(salts))
             reply = self._purge(doomed, self._backends.all if erase else None)
         control.send(connection, reply)
+
+    def _with_families(self, digests: list[bytes] | None) -> frozenset[bytes | None]:
+        """A namespace would go on hitting the blocks of the rest of its family."""
+        spaces = self._rings.namespaces()[0] if digests != [] else []
+        named = frozenset([None] if digests is None else digests)
+        families = {each["family"] for each in spaces if digests is None or each["digest"] in named}
+        return named | families | {each["digest"] for each in spaces if each["family"] in families}
 
     def _expire(self) -> None:
         while True:

@@ -111,6 +111,7 @@ class Reporter:
         return {
             **space,
             "digest": space["digest"].hex(),
+            "family": space["family"].hex(),
             "name": description.names[0] if description.names else description.model,
             "model": description.model,
             "names": description.names,

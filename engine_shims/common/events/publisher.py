@@ -15,7 +15,7 @@ from ucmd.engine_shims.common.events.view import Chain, Changes, View
 from ucmd.ipc import control
 from ucmd.ipc.faults import log
 from ucmd.ipc.keys import BlockHashes
-from ucmd.ipc.namespace import native_spec
+from ucmd.ipc.namespace import family_digest
 
 _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.02
 _PATIENCE_SECONDS = 5
@@ -93,7 +93,7 @@ class Publisher:
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             sockets = control.candidate_sockets(None)
             connection = undo.enter_context(control.connect(sockets, _PATIENCE_SECONDS))
-            control.call(connection, "events", namespace=native_spec(namespace).digest)
+            control.call(connection, "events", namespace=family_digest(namespace))
             undo.pop_all()
             self._connection = connection
             self._view.doubt_all()

@@ -13,7 +13,7 @@ from engines.vllm.models import KINDS, save_model
 from ucmd.engine_shims.common.versions import UnsupportedEngine
 from ucmd.engine_shims.vllm.contract import check_vllm
 from ucmd.engine_shims.vllm.releases import RELEASE
-from ucmd.engine_shims.vllm.settings import check_outer_role, check_settings
+from ucmd.engine_shims.vllm.settings import check_outer_connector, check_settings
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_a_multi_connector_that_only_saves_is_refused_where_its_own_role_counts(
     several["kv_connector_extra_config"] = {"connectors": [connector()]}
     refusal = pytest.raises(UnsupportedEngine, match="set its kv_role to kv_both")
     with refusal if RELEASE < (0, 34) else contextlib.nullcontext():
-        check_outer_role(configure(model), vllm.config.KVTransferConfig(**several))
+        check_outer_connector(configure(model), vllm.config.KVTransferConfig(**several))
 
 
 def test_an_untested_version_gets_a_warning(monkeypatch, caplog):

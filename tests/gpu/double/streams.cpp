@@ -168,6 +168,12 @@ DRIVER_CALL(cuEventRecord, (void* handle, void* stream), {
                    }});
   event.position = event.stream->queued;
 })
+DRIVER_CALL(cuStreamWaitEvent, (void* stream, void* handle, unsigned), {
+  const Event& event = event_of(handle);
+  Work work;
+  if (event.stream) work.after.emplace_back(event.stream, event.position);
+  enqueue(stream, std::move(work));
+})
 DRIVER_CALL(cuEventElapsedTime_v2, (float* milliseconds, void* start, void* end), {
   for (const Event* event : {&event_of(start), &event_of(end)}) {
     if (!event->timing || !event->stream) violation(kInvalidHandle, "an event with no time");

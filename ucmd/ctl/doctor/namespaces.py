@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ucmd.ctl.doctor.finding import Finding, Stats, warning
+from ucmd.ipc.description import UNSPLIT_LABEL
 
 _MOST_COMPARED = 64
 _MOST_PARTS = 5
 _MAX_VALUE_CHARACTERS = 80
 _MAX_DEPTH = 4
+_SPLIT_PARTS = ("shards", "slices", "packing of", "all shards")
 
 Difference = tuple[str, str | None, str | None]  # A part, and its two values.
 
@@ -21,36 +23,49 @@ def check(spaces: list[Stats]) -> Iterator[Finding]:
     reported = set()
     for space in filter(lambda space: space["clients"] or _hit_elsewhere(space), spaces):
         rivals = [
-            (_differences(parts[space["digest"]], parts[other["digest"]]), other)
+            (_causes(_differences(parts[space["digest"]], parts[other["digest"]])), other)
             for other in spaces
-            if other is not space and (_hit_elsewhere(space) or _family(other) == _family(space))
+            if other["family"] != space["family"]
+            and (_hit_elsewhere(space) or _kind(other) == _kind(space))
         ]
         if not rivals:
             continue
         differing, other = min(rivals, key=lambda rival: len(rival[0]))
-        if (pair := frozenset((other["digest"], space["digest"]))) not in reported:
+        if (pair := frozenset((other["family"], space["family"]))) not in reported:
             reported.add(pair)
             differences = [
                 f"{_short(part)}: {_short(ours)} against {_short(theirs)}"
                 for difference in differing
                 for part, ours, theirs in _in_detail(difference, space["labels"], other["labels"])
             ]
-            is_private = any("@private:" in each["model"] for each in (space, other))
             more = f", and {len(differences) - _MOST_PARTS} more" * (len(differences) > _MOST_PARTS)
             yield warning(
                 f"Namespaces {space['digest'][:8]} and {other['digest'][:8]} share nothing. "
                 f"They differ in {'; '.join(differences[:_MOST_PARTS])}{more}.",
-                "An engine whose weights may have changed shares with no other. Its log says why."
-                if is_private
-                else "If they should share, start both engines with the same weights and settings.",
+                _advice(space, other, differing),
             )
+
+
+def _causes(differing: list[Difference]) -> list[Difference]:
+    """How the model is split keeps two namespaces apart only if nothing else does."""
+    others = [each for each in differing if not each[0].startswith(_SPLIT_PARTS)]
+    return others or differing
+
+
+def _advice(space: Stats, other: Stats, differing: list[Difference]) -> str:
+    if any("@private:" in each["model"] for each in (space, other)):
+        return "An engine whose weights may have changed shares with no other. Its log says why."
+    reason = space["labels"].get(UNSPLIT_LABEL) or other["labels"].get(UNSPLIT_LABEL)
+    if reason and all(each[0].startswith(_SPLIT_PARTS) for each in differing):
+        return f"Engines of other parallel sizes cannot share this model: {reason}."
+    return "If they should share, start both engines with the same weights and settings."
 
 
 def _hit_elsewhere(space: Stats) -> bool:
     return bool(space["missed_blocks"]["other_namespace"])
 
 
-def _family(space: Stats) -> str:
+def _kind(space: Stats) -> str:
     return str(space["model"]).partition("@")[0]
 
 

@@ -1,0 +1,97 @@
+"""Engines of different tensor-parallel sizes and pipeline splits share."""
+
+import pytest
+
+from engines.vllm.engine import TOLERANCE, agree, connector, distance, generate, reset
+from engines.vllm.host import Host
+from engines.vllm.models import KINDS, save_model
+from engines.vllm.test_handoff import prefill, with_params
+
+FIXED = {"kv_transfer_config": connector(fixed_weights=True)}
+# With 4 ranks, two have each KV head.
+SIZES = {
+    "1 rank": {},
+    "2 ranks": {"tensor_parallel_size": 2},
+    "4 ranks": {"tensor_parallel_size": 4},
+    "2 stages": {"pipeline_parallel_size": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    """The model has a group of full attention and one with a window."""
+    with Host() as host:
+        model = save_model("sliding-window", host.directory / "model")
+        engines = {name: host.launch(model, **size, **FIXED) for name, size in SIZES.items()}
+        yield host, {name: engine.wait_until_started() for name, engine in engines.items()}
+
+
+def swap_two_heads(llm):
+    """From now on the engine saves each of its two KV heads as the other."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    worker = get_kv_transfer_group()._worker
+    start = worker._start_saves
+
+    def swap_and_start(*arguments):
+        for tensor in (
+            (each for group in worker._tensors for each in group) if worker._saves else ()
+        ):
+            tensor.copy_(tensor.flip(-3))
+        worker._start_saves = start if worker._saves else swap_and_start
+        start(*arguments)
+
+    worker._start_saves = swap_and_start
+
+
+@pytest.mark.parametrize("writer", SIZES)
+def test_what_one_size_stored_hits_on_every_other(fleet, fresh, writer):
+    host, engines = fleet
+    size = engines[writer].block_tokens
+    prompt = fresh(3 * size + 9)
+    cold = engines[writer].ask(prompt, new_tokens=4)
+    stored = host.traffic("stored_bytes")
+    readers = [engine for name, engine in engines.items() if name != writer]
+    warm = [engine.ask(prompt, new_tokens=4) for engine in readers]
+    assert [reply.cached for reply in warm] == [3 * size] * 3
+    assert host.traffic("stored_bytes") == stored
+    for engine, reply in zip(readers, warm, strict=True):
+        own = engine.ask_cold(prompt, new_tokens=4)
+        assert agree(reply, own, max(TOLERANCE, 2 * distance(cold, own)))
+    assert len({space["family"] for space in host.daemon.stats()["namespaces"]}) == 1
+
+
+def test_the_comparison_fails_with_two_heads_swapped(fleet, fresh):
+    _, engines = fleet
+    prompt = fresh(2 * engines["1 rank"].block_tokens + 9)
+    engines["1 rank"].call(swap_two_heads)
+    engines["1 rank"].ask(prompt, new_tokens=1)
+    engines["1 rank"].call(reset)
+    for name in ("2 ranks", "4 ranks"):
+        warm = engines[name].ask(prompt)
+        assert warm.cached == len(prompt) - 9
+        assert not agree(warm, engines[name].ask_cold(prompt), 100 * TOLERANCE)
+
+
+def test_a_decoder_of_another_size_takes_a_hand_off(fleet, fresh):
+    host, engines = fleet
+    prompt, decoder = fresh(2 * engines["2 ranks"].block_tokens + 9), engines["4 ranks"]
+    handoffs = host.traffic("handoffs")
+    params = engines["2 ranks"].call(prefill, prompt)
+    (warm,) = decoder.call(generate, [prompt], **with_params(params))
+    assert (warm.cached, host.traffic("handoffs")) == (len(prompt) - 9, handoffs + 1)
+    assert agree(warm, decoder.ask_cold(prompt))
+
+
+def test_recurrent_states_are_split_as_vllm_says(host, fresh):
+    model = save_model("recurrent", host.directory / "model")
+    settings = KINDS["recurrent"].settings | FIXED
+    two, one = host.launch(model, tensor_parallel_size=2, **settings), host.start(model, **settings)
+    two.wait_until_started()
+    for writer, reader in ((one, two), (two, one)):
+        prompt = fresh(one.block_tokens + 9)
+        cold, warm = writer.ask(prompt, new_tokens=1), reader.ask(prompt, new_tokens=1)
+        own = reader.ask_cold(prompt, new_tokens=1)
+        assert warm.cached == one.block_tokens
+        print(distance(warm, own), distance(cold, own))
+        assert distance(warm, own) <= max(2 * distance(cold, own), 0.02)
