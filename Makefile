@@ -78,7 +78,7 @@ rehearse-gpu:
 
 bench bench-quick: install
 	benchmarks/setup-peers
-	for name in peers cost pauses page_size eviction ssd.speed ssd.restart ssd.cliff; do \
+	for name in peers cost pauses page_size splits_and_layers eviction ssd.speed ssd.restart ssd.cliff; do \
 	  $(BIN)/python -m benchmarks.$$name $(if $(filter bench-quick,$@),--quick) || exit; done
 
 # The official vLLM on a CPU. Each release has an environment that borrows torch and ucmd.

@@ -18,7 +18,8 @@ class Slice(NamedTuple):
     """A shard's part of one of the whole model's tensors, such as some heads of a layer's keys.
 
     `name` is the same in every shard and every split that has a part of that tensor. `view` is one
-    of the shard's tensors, or a view into one whose blocks are contiguous. It has the whole
+    of the shard's tensors, a narrowing of one, or any view into one whose blocks are contiguous.
+    It has the whole
     tensor's indices from `start` on along `dim`, or with no `dim`, all of it.
     """
 
@@ -51,12 +52,15 @@ def pack_slices(parts: Sequence[Strided], slices: Sequence[Slice]) -> tuple[Pack
         if not isinstance(each, Slice) or not isinstance(each.name, str):
             raise TypeError(f"slice {position} must be a ucmd.Slice with a str for its name")
         view = inspect(each.view, position)
-        if (number := whole.get(_geometry(view))) is not None:
-            strides = _dense_strides(view)
+        known = whole.get(_geometry(view))
+        for number in range(len(parts)) if known is None else [known]:
+            if place := _place_in(parts[number], view):
+                break
         else:
-            number, strides = _holder_of(each.name, view, parts), view.strides
-        offset = offsets[number] + view.address - parts[number].address
-        packed.append(_pack(each, view, strides, offset))
+            raise ValueError(
+                f"the slice {each.name!r} is neither one of the tensors nor within one"
+            )
+        packed.append(_pack(each, view, place[1], offsets[number] + place[0]))
         unsliced.discard(number)
     if unsliced:
         raise ValueError(f"tensor {min(unsliced)} has no slice, so other splits could not fill it")
@@ -64,7 +68,7 @@ def pack_slices(parts: Sequence[Strided], slices: Sequence[Slice]) -> tuple[Pack
 
 
 def describe_group(group: int, shards: Sequence[Sequence[PackedSlice]]) -> tuple[object, list[int]]:
-    """What every split of the model has in common, and the numbers that say where this one has it."""
+    """What every split of the model has in common, and numbers that say where this one has it."""
     heads: dict[str, str] = {}
     ranges: dict[str, set[tuple[int, int]]] = {}
     for each in (each for shard in shards for each in shard):
@@ -90,24 +94,30 @@ def _geometry(view: Strided) -> object:
     return view.address, view.shape, view.item_bytes, view.strides[0], tuple(strides)
 
 
-def _dense_strides(view: Strided) -> tuple[int, ...]:
-    strides, stride = [0] * len(view.shape), view.item_bytes
-    for dim in reversed(view.memory_order):
-        strides[dim], stride = stride, stride * view.shape[dim]
-    return tuple(strides)
-
-
-def _holder_of(name: str, view: Strided, parts: Sequence[Strided]) -> int:
-    reach = view.item_bytes + sum((view.shape[d] - 1) * view.strides[d] for d in view.memory_order)
-    for number, part in enumerate(parts):
-        inside = 0 <= view.address - part.address <= part.block_bytes - reach
-        same_blocks = view.shape[0] == 1 or view.strides[0] == part.strides[0]
-        if inside and same_blocks and not part.split()[0]:
-            return number
-    raise ValueError(
-        f"the slice {name!r} is neither one of the tensors, nor a view into the contiguous "
-        "blocks of one"
-    )
+def _place_in(part: Strided, view: Strided) -> tuple[int, Sequence[int]] | None:
+    """The view's offset and strides in the tensor's packed block, if it lies there."""
+    offset = view.address - part.address
+    if offset < 0 or (view.shape[0] > 1 and view.strides[0] != part.strides[0]):
+        return None
+    if not part.split()[0]:
+        reach = sum((view.shape[dim] - 1) * view.strides[dim] for dim in view.memory_order)
+        return (
+            (offset, view.strides) if offset + reach + view.item_bytes <= part.block_bytes else None
+        )
+    if (len(view.shape), view.item_bytes) != (len(part.shape), part.item_bytes):
+        return None
+    if any(
+        view.strides[dim] != part.strides[dim] or part.shape[dim] == 1 for dim in view.memory_order
+    ):
+        return None
+    strides, stride, packed_offset = [0] * len(part.shape), part.block_bytes, 0
+    for dim in part.memory_order:
+        strides[dim] = stride = stride // part.shape[dim]
+        index, offset = divmod(offset, part.strides[dim])
+        if index + view.shape[dim] > part.shape[dim]:
+            return None
+        packed_offset += index * stride
+    return None if offset else (packed_offset, strides)
 
 
 def _pack(each: Slice, view: Strided, strides: Sequence[int], offset: int) -> PackedSlice:
@@ -133,7 +143,7 @@ def _pack(each: Slice, view: Strided, strides: Sequence[int], offset: int) -> Pa
     return PackedSlice(name, head, offset, rows, unit, row_stride, int(start), int(start) + count)
 
 
-def _alike_together(name: str) -> object:
+def _alike_together(name: str) -> tuple[list[str], list[tuple[int, str]]]:
     """So that the same tensor of consecutive layers makes one run."""
     words = re.split(r"([0-9]+)", name)
     return words[::2], [(len(digits), digits) for digits in words[1::2]]

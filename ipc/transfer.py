@@ -50,7 +50,7 @@ class Transfer:
         return self._native.count()
 
     def wait_granted(self, timeout: float | None = None) -> bool:
-        """Waits until a load has begun layer by layer, and so cannot fail, or else returns False."""
+        """Waits until it is known whether a load goes layer by layer, and so cannot fail."""
         return self._wait_layers(0, timeout)
 
     def wait_layer(self, index: int, timeout: float | None = None, *, stream: Any = None) -> int:

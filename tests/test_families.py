@@ -201,7 +201,8 @@ def test_what_was_stored_with_no_slices_joins_its_family(
     sliced = dataclasses.replace(old.namespace, layout_facts={"ranks": "2"})
     unsliced = {name: [own[0]._replace(slices=())] for name, own in sliced.shards.items()}
     old.open(Namespace(sliced.model, 16, unsliced, facts={"ranks": "2"}))
-    assert old.store(keys := prompt(1, 12)) == 12
+    keys = prompt(1, 12)
+    assert old.store(keys) == 12
     daemon.flush()
     if sibling_came_first:
         assert sibling.store(keys[:4]) == 4

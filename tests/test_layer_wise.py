@@ -37,7 +37,8 @@ def test_each_layer_is_in_place_when_its_wait_returns(daemon, start_split, write
 def deep(start_daemon, start_split):
     daemon = start_daemon(dram="512M")
     engine = start_split(daemon, 1, 1, DEEP, blocks=60)
-    assert engine.store(keys := prompt(1, 60)) == 60
+    keys = prompt(1, 60)
+    assert engine.store(keys) == 60
     return daemon, engine, keys
 
 

@@ -20,7 +20,7 @@ from support.tiny_model import (
     store_zeros,
     tiny_model,
 )
-from ucmd import Client, KVCache
+from ucmd import Client, KVCache, Transfer
 from ucmd.engine_shims.transformers import CachedModel, Reuse
 from ucmd.engine_shims.transformers.cache import CACHE_ARGUMENT
 
@@ -412,18 +412,44 @@ def test_a_daemon_killed_between_lookup_and_load_costs_only_the_hit(cached, daem
     checked(cached, prompt(40))
     load = KVCache.load
 
-    def kill_then_load(*arguments):
+    def kill_then_load(*arguments, **options):
         daemon.end(signal.SIGKILL)
-        return load(*arguments)
+        return load(*arguments, **options)
 
     monkeypatch.setattr(KVCache, "load", kill_then_load)
     assert checked(cached, prompt(60), tolerance=0) == Reuse(0, 0)
 
 
+def test_a_layer_is_computed_before_the_next_is_waited_for(cached, daemon, monkeypatch):
+    """The daemon dies as the first layer is waited for, which is too late to matter."""
+    checked(cached, prompt(40))
+    events, wait_layer = [], Transfer.wait_layer
+
+    def record(transfer, index):
+        assert transfer.wait_granted()
+        if index == 1:
+            daemon.end(signal.SIGKILL)
+        events.append(index)
+        return wait_layer(transfer, index)
+
+    monkeypatch.setattr(Transfer, "wait_layer", record)
+    cached.model.model.layers[0].mlp.register_forward_hook(lambda *_: events.append("computed"))
+    assert checked(cached, prompt(60)) == Reuse(32, 0)
+    assert events[events.index(0) :][:4] == [0, 1, "computed", 2]
+
+
+def test_a_layer_that_fails_to_arrive_is_never_used(cached, monkeypatch):
+    """Only a GPU's failure can do this."""
+    checked(cached, prompt(40))
+    wait_layer = Transfer.wait_layer
+    monkeypatch.setattr(Transfer, "wait_layer", lambda it, at: wait_layer(it, at) * (at < 2))
+    assert checked(cached, prompt(60), tolerance=0).bypassed
+
+
 def test_a_load_that_falls_short_is_used_as_far_as_it_got(cached, monkeypatch):
     checked(cached, prompt(70))
     load = KVCache.load
-    monkeypatch.setattr(KVCache, "load", lambda kv, keys, ids: load(kv, keys[:1], ids[0][:1]))
+    monkeypatch.setattr(KVCache, "load", lambda kv, keys, ids, **_: load(kv, keys[:1], ids[0][:1]))
     assert checked(cached, prompt(70)).loaded_tokens == 16
 
 

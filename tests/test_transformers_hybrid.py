@@ -228,7 +228,9 @@ def test_a_daemon_killed_between_lookup_and_load_costs_only_the_hit(
 ):
     model, load = cached(kind), KVCache.load
     checked(model, prompt(100))
-    monkeypatch.setattr(KVCache, "load", lambda *a: (daemon.end(signal.SIGKILL), load(*a))[1])
+    monkeypatch.setattr(
+        KVCache, "load", lambda *a, **k: (daemon.end(signal.SIGKILL), load(*a, **k))[1]
+    )
     ids, mask = left_padded(prompt(110), prompt(100))
     assert checked(model, ids, **mask) == Reuse(0, 0)
 

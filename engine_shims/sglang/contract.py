@@ -28,7 +28,7 @@ _FOR_LINKER = (
     f"{_LINKER}:UnifiedCacheLinker.record_transfer_ready",
     f"{_LINKER}:UnifiedCacheLinker.submit_lookup",
     f"{_LINKER}:UnifiedCacheLinker.supported_load_modes",
-    f"{_LINKER}:LayerWiseLoadCounter",
+    f"{_LINKER}:LayerWiseLoadCounter.wait_until",
     f"{_CACHE}.cache_init_params:CacheInitParams.tree_slots",
     f"{_CACHE}.device_pool_info:IndexKeyBufferInfo.page_views",
     f"{_CACHE}.device_pool_info:KVBufferLayout.NHD",
@@ -39,6 +39,7 @@ _FOR_LINKER = (
     f"{_CACHE}.memory_pool:MHATokenToKVPool.get_device_pool_infos",
     f"{_CACHE}.memory_pool:MLATokenToKVPool.get_device_pool_infos",
     f"{_CACHE}.swa_memory_pool:SWAKVPool",
+    f"{_CACHE}.unified_radix_cache:UnifiedRadixCache.claim_kv_row",
 )
 
 

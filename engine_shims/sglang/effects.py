@@ -90,7 +90,7 @@ SETTINGS = Effects(
                 *dwdp_size attn_dp_size disable_attn_tp_gather enable_attn_tp_input_scattered
                 enable_dense_mlp_attn_tp enable_layernorm_sp enable_megamoe_for_layernorm_sp
                 enable_shared_experts_attn_tp ep_size layernorm_sp_min_tokens moe_dense_tp_size
-                moe_dp_size shared_experts_tp_size tp_size
+                moe_dp_size pp_size shared_experts_tp_size tp_size
             """,
             "lora.": "lora_backend lora_use_virtual_experts max_lora_chunk_size",
             "exec.kernel.": """
@@ -126,7 +126,7 @@ SETTINGS = Effects(
             """,
             "parallel.": """
                 attn_cp_size cp_* dcp_size enable_cp_* enable_dsa_cache_layer_split
-                enable_kv_cache_sharding enable_prefill_cp pp_size
+                enable_kv_cache_sharding enable_prefill_cp
             """,
             "model.": """
                 indexer_kv_cache_dtype inkling2_loop_* is_embedding model_loader_extra_config

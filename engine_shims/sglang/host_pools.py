@@ -1,6 +1,7 @@
 """Views HiCache's host pools as tensors of bytes, with the page as dimension 0."""
 
 import ctypes
+import os
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,13 @@ def page_views(pool: Any) -> list[Any]:
     ]
 
 
-def packing_of(pool: Any) -> str:
-    """What gives the bytes their meaning."""
+def contents_of(pool: Any) -> str:
+    """What gives one layer's bytes their meaning."""
     device = getattr(pool, "device_pool", None)
-    facts = [getattr(pool, name, None) for name in ("layout", "dtype")]
-    facts += [getattr(device, name, None) for name in ("dtype", "start_layer", "layer_num")]
-    return " ".join(map(str, (type(pool).__name__, *facts)))
+    return f"{type(pool).__name__} {getattr(pool, 'dtype', None)} {getattr(device, 'dtype', None)}"
+
+
+def packing_of(pool: Any) -> str:
+    """That, and which layers a page has and in what order."""
+    facts = [getattr(pool, name, None) for name in ("layout", "start_layer", "layer_num")]
+    return f"{contents_of(pool)} {facts} {os.environ.get('SGLANG_PP_LAYER_PARTITION')}"

@@ -11,15 +11,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
-    LayerWiseLoadCounter,
-    UnifiedCacheLinker,
-)
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
-from ucmd import Client, KVCache, Namespace, _native
+from ucmd import Client, KVCache, Namespace, Transfer, _native
 from ucmd.engine_shims.common.options import CommonOptions
 from ucmd.engine_shims.sglang.events import Events
 from ucmd.engine_shims.sglang.identity import Identity
+from ucmd.engine_shims.sglang.layer_wise import LayerWiseLoads
 from ucmd.engine_shims.sglang.lookup import Lookup, patience
 from ucmd.engine_shims.sglang.owners import Owners
 from ucmd.engine_shims.sglang.pools import Pool, pools_of
@@ -32,7 +30,7 @@ from ucmd.engine_shims.sglang.settings import (
     setting,
     task_of,
 )
-from ucmd.ipc.faults import log
+from ucmd.engine_shims.sglang.surviving import Surviving
 
 Ids = list[list[int | None]]
 Copy = Callable[[list[bytes], Ids], bool]
@@ -42,14 +40,14 @@ _MOST_LOADS = 64  # Each has a thread, so that none is queued behind one from a 
 
 
 class UcmdLinker(UnifiedCacheLinker):
-    """One for each scheduler. A prefix is loaded while its request waits in the queue.
+    """One for each scheduler. By default a prefix is loaded while its request waits in the queue.
 
     The scheduler must not wait for its GPU, so other threads do: each reads its transfer's slots
     once they exist, and copies once the forward pass that uses them has ended.
     """
 
     load_mode = "prefetch"
-    supported_load_modes = ("prefetch",)
+    supported_load_modes = ("prefetch", "layer_wise")
     prefetch_async_lookup = True
 
     def __init__(
@@ -68,10 +66,11 @@ class UcmdLinker(UnifiedCacheLinker):
         if "swa" in sources:
             keep_every_window()
         self.forward_stream = forward_stream
-        self.layer_done_counter = LayerWiseLoadCounter(0)
+        layers = [pool.layers or () for pool in self.pools.values()]
+        self.layer_done_counter = LayerWiseLoads(max(map(max, layers)) + 1 if all(layers) else 0)
         # SGLang does not wait for a publication before it gives its KV memory up.
         self.publishes_inserted_kv = len(sources) > 1 and not setting("enable_memory_saver")
-        ranks = meet_ranks(params, list(self.pools.values()))
+        self._ranks = ranks = meet_ranks(params, self.pools)
         self._shards = ranks.own
         self._task = options.task
         self._offloaded_task: dict[str, str | None] = {}  # By the last page of the latest offload.
@@ -92,31 +91,24 @@ class UcmdLinker(UnifiedCacheLinker):
         self._requests = Requests(params.page_size, params.is_eagle, options.task, ranks.secret)
         self._hold: int | None = None  # Of the latest lookup, until a load takes it over.
         self._offloading: tuple[Any, Sequence[Any]] = None, ()  # The tree, and its nodes.
-        self._has_failed = False
+        self._surviving = Surviving()
         self._events = Events(_MEDIUMS, lambda: self._caches[0].namespace)
 
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
     ) -> Lookup:
         hashes = _hashes(transfers)
-        head = self._requests.will_match(rid, hashes[0]) if hashes else ()
-        keys, start = as_keys([*head, *hashes]), len(head)
-
-        def has_arrived() -> bool:
-            with self._surviving():
-                caches = self._current_caches()[:1]
-                return all(kv.fetch(keys, wait=False, start=start) for kv in caches)
-            return True
-
         tokens = len(hashes) * self._caches[0].namespace.block_tokens
         seconds = patience(self.prefetch_policy, tokens)
-        lookup = Lookup(has_arrived, lambda: self.lookup(rid, transfers), seconds)
+        lookup = Lookup(self._fetch(rid, hashes), lambda: self.lookup(rid, transfers), seconds)
         self._lookups.add(lookup)
         return lookup
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
         if not (caches := self._current_caches()):
             return []
+        if self.load_mode == "layer_wise":  # It cannot wait, but SGLang asks again while it queues.
+            self._fetch(rid, _hashes(transfers))()
         match = self._requests.match(caches[0], rid, _hashes(transfers))
         caches[0].release(self._hold)
         self._hold = match.hold
@@ -149,7 +141,7 @@ class UcmdLinker(UnifiedCacheLinker):
         """Always queues: ranks must agree on that, and one may still be hashing its weights."""
         task = task_of(session_id, self._task)
         self._offloaded_task = dict.fromkeys(_hashes(transfers)[-1:], task)
-        with self._surviving():
+        with self._surviving:
             transfers = self._with_lost_head(transfers)
         self._offloads.append(self._store(transfers, task))
         return True
@@ -184,9 +176,10 @@ class UcmdLinker(UnifiedCacheLinker):
         """Encloses SGLang's own match of a request that joins its queue, and any lookup."""
         self._requests.arrive(req)
         yield
-        with self._surviving():
+        with self._surviving:
             if caches := self._current_caches():
-                self._requests.announce(caches[0], req)
+                if self.load_mode == "prefetch":
+                    self._requests.announce(caches[0], req.rid)
                 for pin in self._owners.take_pins():
                     caches[0].pin(as_keys(pin.hashes), pin.seconds, salt=pin.salt)
 
@@ -200,25 +193,63 @@ class UcmdLinker(UnifiedCacheLinker):
             self._offloading = None, ()
 
     def ucmd_finish(self, rid: str) -> None:
-        with self._surviving():
+        with self._surviving:
+            # Only now is it known to need no lookup. A second rank could come after its end.
+            announces = self.load_mode == "layer_wise" and self._ranks.is_first
+            if announces and (caches := self._current_caches()):
+                self._requests.announce(caches[0], rid)
             self._requests.finish(rid)
 
-    # SGLang requires the layer-wise calls too, and makes the second for every batch.
+    # The calls of the `layer_wise` mode. SGLang makes the second for every batch, in any mode.
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
+        """With False, which every rank must return alike, the prefix is recomputed."""
+        loads: list[Transfer] = []
+        counter, keys, is_safe = self.layer_done_counter, as_keys(_hashes(transfers)), False
+        with self._surviving:
+            ready, caches = self.record_transfer_ready(), self._current_caches()
+            ready.wait(self._stream) if self._stream else ready.synchronize()
+            ids, layer_wise = self._block_ids(transfers, len(keys)), counter.num_layers > 0
+            for kv in caches:
+                loads.append(kv.load(keys, ids, layer_wise=layer_wise, stream=self._stream))
+            seconds = patience("timeout", len(keys) * self._caches[0].namespace.block_tokens)
+            is_safe = bool(caches) and counter.cannot_fail(loads, len(keys), seconds)
+        self._caches[0].release(self._hold)
+        if self._ranks.all_agree(is_safe):
+            counter.accept(rid, loads, len(keys))
+            return True
+        for each in loads:  # SGLang frees the slots.
+            each.cancel()
+            each.wait()
         return False
 
     def start_layer_wise_loading(self) -> int:
-        return -1
+        return self.layer_done_counter.start_batch()
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
-        return True
+        return self.layer_done_counter.finish(counter_index)
 
     def cancel_queued_load(self, rid: str) -> bool:
-        return False
+        return self.layer_done_counter.cancel(rid)
+
+    def _fetch(self, rid: str, hashes: Sequence[str]) -> Callable[[], bool]:
+        """Returns a poll of the shared stores, which says whether they have answered."""
+        head = self._requests.will_match(rid, hashes[0]) if hashes else ()
+        keys, start = as_keys([*head, *hashes]), len(head)
+
+        def has_arrived() -> bool:
+            with self._surviving:
+                caches = self._current_caches()[:1]
+                return all(kv.fetch(keys, wait=False, start=start) for kv in caches)
+            return True
+
+        return has_arrived
 
     def _bind(self, namespace: Namespace) -> None:
-        self._caches = [self._client.open(namespace, s.tensors, s.name) for s in self._shards]
+        self._caches = [
+            self._client.open(namespace, shard.tensors, shard.name, layers=shard.layers)
+            for shard in self._shards
+        ]
 
     def _current_caches(self) -> list[KVCache]:
         """One for each of this rank's shards, or none while there is no namespace."""
@@ -254,7 +285,7 @@ class UcmdLinker(UnifiedCacheLinker):
         before = prompts.parent(hashes[0]) if hashes else None
         parent = bytes.fromhex(before) if before else None
         count, salt = 0, None
-        with self._surviving():
+        with self._surviving:
             count, salt = self._owners.storable(hashes[: prompts.admitted(hashes) if caches else 0])
         decoded = prompts.decoded(hashes[:count])
 
@@ -279,21 +310,12 @@ class UcmdLinker(UnifiedCacheLinker):
         return future
 
     def _run(self, copy: Copy, transfers: Sequence[Any], ready: Any) -> bool:
-        with self._surviving():
+        with self._surviving:
             ready.synchronize()
             with self._device.stream(self._stream):
                 keys = as_keys(_hashes(transfers))
                 return copy(keys, self._block_ids(transfers, len(keys)))
         return False
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            if not self._has_failed:
-                log.exception("a ucmd transfer failed, and SGLang goes on without it")
-            self._has_failed = True
 
     def _block_ids(self, transfers: Sequence[Any], pages: int) -> Ids:
         """A window or a state has slots only for the last pages, if for any."""
@@ -309,6 +331,7 @@ class UcmdLinker(UnifiedCacheLinker):
             lookup.cancel()
         wait([future for future in self._unfinished.copy() if not future.cancel()])
         self._offloads.clear()
+        self.layer_done_counter.reset()
         self._caches[0].release(self._hold)
 
 
@@ -327,7 +350,7 @@ def _identify(
     packing = {name: pool.packing for name, pool in pools.items()}
     identity = Identity(ranks.secret, fixed_weights, device, "float8" in str(packing))
     windows = [pool.window for pool in pools.values()]
-    unshared = identity.set_layout(params.page_size, ranks.layouts, windows, packing)
+    unshared = identity.set_layout(params.page_size, ranks.layouts, windows, packing, ranks.unsplit)
     identity.wait_briefly()
     _identities[engine] = identity, unshared
     return identity, unshared

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _WRAPPER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
+_TREE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
 _CONTROLLER = "sglang.srt.managers.cache_controller.HiCacheController"
 _PUBLISHER = (
     "sglang.srt.managers.scheduler_components.kv_events_publisher.SchedulerKvEventsPublisher"
@@ -65,6 +66,7 @@ def register() -> None:
         hooks[f"{_WRAPPER}.prefetch"] = _enqueue
         hooks[f"{_WRAPPER}.offload_nodes"] = _offload
         hooks[f"{_WRAPPER}.release_request"] = _release_request
+        hooks[f"{_TREE}.claim_kv_row"] = _claim_row
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
     _targets[:] = hooks
@@ -158,6 +160,14 @@ def _release_request(original: Callable[..., Any], wrapper: Any, request: Any) -
     if finish := getattr(wrapper.cache_linker, "ucmd_finish", None):
         finish(request.rid)
     return original(wrapper, request)
+
+
+def _claim_row(original: Callable[..., Any], tree: Any, req: Any) -> Any:
+    """In the mode `layer_wise`, SGLang releases only the requests that it aborts."""
+    finish = tree.linker and getattr(tree.linker.cache_linker, "ucmd_finish", None)
+    if finish and req.finished():
+        finish(req.rid)
+    return original(tree, req)
 
 
 def _make_request(original: Callable[..., Any], req: Any, *arguments: Any, **keywords: Any) -> None:

@@ -9,12 +9,15 @@ from sglang.srt.mem_cache.device_pool_info import KVBufferLayout
 from sglang.srt.mem_cache.hybrid_cache.linker_pool_assembler import resolve_hybrid_device_pool_group
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
+from ucmd import Slice
 from ucmd.engine_shims.common.versions import UnsupportedEngine
 from ucmd.engine_shims.sglang.settings import refuse
+from ucmd.engine_shims.sglang.splits import first_head
 
 # Pools are recognised by their exact class: a subclass may keep state that these views leave out.
 _COMPOSITES = (SWAKVPool, memory_pool.HybridLinearKVPool)
 _LATENT = (memory_pool.MLATokenToKVPool, memory_pool.DSATokenToKVPool)
+_HEAD_DIMS = {"nhd": 2, "paged_nhd": 2, "hnd": 1}  # By the layout of a page.
 
 
 class Pool(NamedTuple):
@@ -25,6 +28,32 @@ class Pool(NamedTuple):
     packing: str  # What the tensors' own dtypes and shapes do not tell.
     source: str = "kv"  # The name of the transfer whose slots it shares.
     translate: Callable[[torch.Tensor], torch.Tensor] | None = None
+    head_dim: int | None = None  # Of every tensor, if the ranks are known to split it there.
+    conv: tuple[int, list[int]] | None = None  # A state's dimension, and its parts' whole sizes.
+    layers: list[int] | None = None  # Of each tensor, if SGLang waits for it layer by layer.
+
+    def slices(self, name: str, rank: int, ranks: int) -> list[Slice] | None:
+        """None if its split is not known."""
+        named = [(f"{name}, {self.packing}, tensor {n}", t) for n, t in enumerate(self.tensors)]
+        if self.replicated:
+            return [Slice(*each) for each in named]
+        if (dim := self.head_dim) is None:
+            return None
+        if self.conv is None:
+            heads = self.tensors[0].shape[dim]
+            start = rank * heads if "draft" in name else first_head(heads, rank, ranks)
+            return [Slice(*each, dim, start) for each in named]
+        (state, conv), (conv_dim, sizes) = named, self.conv
+        if any(size % ranks for size in sizes) or sum(sizes) != ranks * conv[1].shape[conv_dim]:
+            return None
+        parts = conv[1].split([size // ranks for size in sizes], conv_dim)  # type: ignore[no-untyped-call]
+        return [
+            Slice(*state, dim, rank * state[1].shape[dim]),
+            *(
+                Slice(f"{conv[0]}, part {n}", part, conv_dim, rank * part.shape[conv_dim])
+                for n, part in enumerate(parts)
+            ),
+        ]
 
     def block_ids(self, indices: torch.Tensor) -> list[int]:
         indices = self.translate(indices) if self.translate else indices
@@ -64,7 +93,23 @@ def _common_pools(params: Any, kinds: Collection[str]) -> dict[str, Pool]:
         refuse("a draft model with windows or recurrent layers", "drop --speculative-algorithm")
     drafts = [*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools]
     pools |= {f"draft {n + 1}": _attention(draft, page, None) for n, draft in enumerate(drafts)}
+    if "MAMBA" not in kinds and not drafts:
+        pools = {name: _with_layers(pool, cache) for name, pool in pools.items()}
     return {name: pool for name, pool in pools.items() if pool.tensors}
+
+
+def _with_layers(pool: Pool, cache: Any) -> Pool:
+    layers = list(range(cache.layer_num))
+    if type(cache) is SWAKVPool:
+        ours = [
+            (at, layer)
+            for layer, (at, slides) in cache.layers_mapping.items()
+            if slides == bool(pool.window)
+        ]
+        layers = [layer for _, layer in sorted(ours)]
+    # A latent pool's further tensors are its indexers', which are loaded first.
+    rest = [0] * (len(pool.tensors) - len(layers)) if pool.replicated else layers
+    return pool._replace(layers=layers + rest) if len(layers + rest) == len(pool.tensors) else pool
 
 
 def _resolved_pools(params: Any, components: Collection[Any]) -> dict[str, Pool]:
@@ -118,7 +163,11 @@ def _attention(pool: Any, page: int, window: int | None) -> Pool:
         tensors += indexer.page_views()
         packing += f" {indexer.key_layout.value}"
     pages = min((len(tensor) for tensor in tensors), default=0)
-    return Pool([t[:pages] for t in tensors], window, page, latent, f"{pool.dtype} {packing}")
+    dim = _HEAD_DIMS.get(packing)
+    if dim and any(tensor.ndim != 4 or tensor.shape[dim] != pool.head_num for tensor in tensors):
+        dim = None
+    tensors = [tensor[:pages] for tensor in tensors]
+    return Pool(tensors, window, page, latent, f"{pool.dtype} {packing}", head_dim=dim)
 
 
 def _paged(slots: torch.Tensor, page: int) -> torch.Tensor:
@@ -133,4 +182,8 @@ def _recurrent(state: Any) -> Pool:
         refuse("a model with side states beside its Mamba state")
     (info,) = (info.buffer_info for info in state.pool.get_device_pool_infos())
     by_layer = (info.temporal, *info.conv)  # A model with only convolutions has an empty first.
-    return Pool([t.transpose(0, 1) for t in by_layer if t.numel()], 1, 1, False, "state", "mamba")
+    pool = Pool([t.transpose(0, 1) for t in by_layer if t.numel()], 1, 1, False, "state", "mamba")
+    parts, axis = state.pool.conv_shard_groups, state.pool.conv_slice_axis
+    if not parts or axis is None or not len(by_layer) == len(pool.tensors) == 2:
+        return pool
+    return pool._replace(head_dim=2, conv=(2 + axis, list(parts)))

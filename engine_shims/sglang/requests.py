@@ -60,10 +60,12 @@ class Requests:
         self.prompts.add(hashes)
         return kv.match(as_keys(hashes))
 
-    def announce(self, kv: KVCache, req: Any) -> None:
+    def announce(self, kv: KVCache, rid: str) -> None:
         """For after SGLang has matched a request, of which its own tree may have had all."""
-        is_cached = not req.skip_radix_cache_insert
-        if is_cached and not self._open[req].hashes and (hashes := self._prompt(req)):
+        req = self._by_name.get(rid)
+        if req is None or req.skip_radix_cache_insert:
+            return
+        if not self._open[req].hashes and (hashes := self._prompt(req)):
             start = min(req.prefix_len // self._page_tokens, len(hashes))
             self._match(kv, req, start, start)
 

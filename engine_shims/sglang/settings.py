@@ -76,8 +76,6 @@ def check_linker_settings(page_tokens: int) -> None:
     config = setting("unified_cache_external_linker_config") or {}
     if config.get("prefetch_async_lookup") is False:
         log.warning("with prefetch_async_lookup off, ucmd does not ask its shared stores")
-    if config.get("load_mode") == "layer_wise":
-        refuse("load_mode layer_wise, in which a failed load aborts its request", "drop load_mode")
     if page_tokens < _SMALLEST_GOOD_PAGE:
         log.warning(
             "ucmd keeps one entry for each page, so --page-size %d wastes time and memory; "

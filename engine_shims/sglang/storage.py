@@ -1,12 +1,13 @@
 """A storage backend for HiCache, for what the linker cannot serve: 0.5.x, and pipeline stages.
 
 HiCache moves pages between the GPU and its own host pools, and calls this from threads of its own.
-It also intersects the ranks' hits. So each rank and each pool has a namespace to itself.
+It also intersects the ranks' hits. So each pool has a namespace to itself, and so has each rank
+unless it is known how they split the pool.
 """
 
 import contextlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -16,10 +17,13 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferRes
 from ucmd import Client, KVCache, Namespace, _native, block_layout
 from ucmd.engine_shims.common.options import CommonOptions
 from ucmd.engine_shims.sglang.events import Events
-from ucmd.engine_shims.sglang.host_pools import packing_of, page_views
+from ucmd.engine_shims.sglang.host_pools import contents_of, packing_of, page_views
+from ucmd.engine_shims.sglang.host_splits import UnknownSplit, all_shards, shard_name
 from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.owners import Owners
 from ucmd.engine_shims.sglang.settings import check_storage_settings, client_identity, setting
+from ucmd.engine_shims.sglang.surviving import Surviving
+from ucmd.ipc.description import UNSPLIT_LABEL
 from ucmd.ipc.faults import log
 
 _SGLANGS_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1"}
@@ -31,9 +35,13 @@ _MOST_HOLDS = 1024  # Of lookups whose pages HiCache has not loaded, and perhaps
 class _Pool:
     """One host pool. Windows and states are needed only at a prefix's end, so each stands alone."""
 
-    def __init__(self, client: Client, name: str, host: Any, shard: str) -> None:
-        self._client, self._host, self._shard = client, host, shard
-        self._facts = {"HiCache pool": f"{name}, {packing_of(host)}"}
+    def __init__(self, client: Client, config: Any, name: str, host: Any) -> None:
+        self._client, self._config, self._name, self._host = client, config, name, host
+        is_split = name == "mamba" or type(host).__name__.startswith("MHA")
+        self._is_replicated = config.is_mla_model and not is_split
+        self._shard = shard_name(
+            config, config.pp_rank, None if self._is_replicated else config.tp_rank
+        )
         self._is_chained = not any(word in name for word in ("swa", "state", "mamba"))
         self.tensors = page_views(host)
         self._bound: tuple[Namespace, KVCache] | None = None
@@ -41,15 +49,29 @@ class _Pool:
 
     def open(self, engine: Namespace) -> KVCache:
         if (bound := self._bound) is None or bound[0] is not engine:
-            namespace = replace(
-                engine,
-                shards={self._shard: [block_layout(self.tensors)]},
-                windows=(None if self._is_chained else 1,),
-                facts={**engine.facts, **self._facts},
-                labels={**self._facts, "shard": self._shard, **engine.labels},
-            )
-            bound = self._bound = engine, self._client.open(namespace, self.tensors)
+            kv = self._client.open(self._namespace_in(engine), self.tensors, self._shard)
+            bound = self._bound = engine, kv
         return bound[1]
+
+    def _namespace_in(self, engine: Namespace) -> Namespace:
+        own = block_layout(self.tensors)
+        shards, contents, labels = {self._shard: [own]}, packing_of(self._host), {}
+        try:
+            split = all_shards(self._config, self._name, self._host, own, self._is_replicated)
+        except UnknownSplit as reason:
+            labels = {"shard": self._shard, UNSPLIT_LABEL: str(reason)}
+        else:
+            if "@private:" not in engine.model:  # Each rank has a secret of its own.
+                shards, contents = split, contents_of(self._host)
+        facts = {"HiCache pool": f"{self._name}, {contents}"}
+        return replace(
+            engine,
+            shards=shards,
+            windows=(None if self._is_chained else 1,),
+            facts={**engine.facts, **engine.layout_facts, **facts},
+            layout_facts={},
+            labels={**facts, **labels, **engine.labels},
+        )
 
     @property
     def namespace(self) -> Namespace | None:
@@ -115,7 +137,7 @@ class UcmdStorage(HiCacheStorage):
         self._config = config
         self._client = Client(identity=client_identity())
         self._pools: dict[str, _Pool] = {}
-        self._has_failed = False
+        self._surviving = Surviving()
         self._events = Events(_MEDIUMS, self._namespace_of_pages)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -134,15 +156,8 @@ class UcmdStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        config, name = self._config, str(host_pool_name)
-        is_split = name == "mamba" or type(host_pool).__name__.startswith("MHA")
-        rank = f"rank {config.tp_rank} of {config.tp_size}"
-        shard = (
-            f"stage {config.pp_rank} of {config.pp_size},"
-            f" context {config.attn_cp_rank} of {config.attn_cp_size},"
-            f" {'every rank' if config.is_mla_model and not is_split else rank}"
-        )
-        pool = _Pool(self._client, name, host_pool, shard)
+        name = str(host_pool_name)
+        pool = _Pool(self._client, self._config, name, host_pool)
         if pool.tensors:
             pool.open(self._unshared)  # A bad layout fails now.
             self._pools[name] = pool
@@ -153,7 +168,7 @@ class UcmdStorage(HiCacheStorage):
     def batch_exists_v2(
         self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None
     ) -> Any:
-        with self._surviving():
+        with self._surviving:
             if engine := self._identity.namespace():
                 self._pin(engine)
                 lengths = self._usable(engine, _head(extra_info), keys, pool_transfers or ())
@@ -233,7 +248,7 @@ class UcmdStorage(HiCacheStorage):
         keys = _keys(hashes or ())
         if name == "kv" and name not in self._pools:
             return [True] * len(keys)
-        with self._surviving():
+        with self._surviving:
             if keys and (engine := self._identity.namespace()):
                 pool = self._pools[name]
                 if head is None:
@@ -243,15 +258,6 @@ class UcmdStorage(HiCacheStorage):
                 stored = pool.store(engine, head, keys[:count], slots, self._options.task, salt)
                 return _leading(stored, len(keys))
         return [False] * len(keys)
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            if not self._has_failed:
-                log.exception("a ucmd transfer failed, and SGLang goes on without it")
-            self._has_failed = True
 
 
 def _keys(hashes: Sequence[str]) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,17 +17,40 @@ CACHE_ARGUMENT = (
 
 
 class LoadedLayer(DynamicLayer):
-    """A layer whose prefix lies in tensors as long as the prompt, so the rest is added in place."""
+    """A layer whose prefix lies in tensors as long as the prompt, so the rest is added in place.
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, tokens: int) -> None:
+    The prefix may still be arriving. `wait` is called before it is first read.
+    """
+
+    def __init__(
+        self, keys: torch.Tensor, values: torch.Tensor, tokens: int, wait: Callable[[], None] | None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lazy_initialization(keys, values)
-        self.keys, self.values = keys[:, :, :tokens], values[:, :, :tokens]
         self._room: tuple[torch.Tensor, torch.Tensor] | None = keys, values
+        self._tokens, self._wait = tokens, wait
+        del self.keys, self.values  # So that reading either comes to `__getattr__`.
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values") or self._room is None:
+            raise AttributeError(name)
+        self._arrive()
+        return vars(self)[name]
+
+    def get_seq_length(self) -> int:
+        return super().get_seq_length() if "keys" in vars(self) else self._tokens
+
+    def _arrive(self) -> None:
+        if self._wait:
+            self._wait()
+        self._wait = None
+        for name, tensor in zip(("keys", "values"), self._room or (), strict=False):
+            vars(self).setdefault(name, tensor[:, :, : self._tokens])
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        self._arrive()
         room, self._room = self._room, None
         tokens = self.get_seq_length()
         if room is None or room[0].shape[::2] != (len(key_states), tokens + key_states.shape[2]):

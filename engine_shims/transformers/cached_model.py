@@ -17,6 +17,7 @@ from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier, Identity
 from ucmd.engine_shims.transformers.request import Prompts, plain_prompts
 from ucmd.engine_shims.transformers.room import Room
+from ucmd.engine_shims.transformers.row import LoadFailed
 from ucmd.engine_shims.transformers.tensors import bytes_per_token
 from ucmd.ipc.client import Client
 from ucmd.ipc.faults import log
@@ -136,7 +137,14 @@ class CachedModel:
             self._log_once(bypass)
             self._thread.reuse = Reuse(bypassed=str(bypass))
         else:
-            return self._generate_cached(identity, prompts, task, salt, arguments)
+            batch = Batch(self._client, identity, prompts, salt, task)
+            try:
+                return self._generate_cached(batch, identity, prompts, arguments)
+            except LoadFailed:  # It is raised in the first forward pass, before any token.
+                self._thread.reuse = Reuse(bypassed="a copy to the GPU failed")
+            finally:
+                for row in batch.rows:
+                    row.end_load()
         return self._plain_generate()(**arguments)
 
     def close(self) -> None:
@@ -168,14 +176,8 @@ class CachedModel:
             self._room.reserve(min(whole_context, weights // 2, _MAX_SPARE_BYTES))
 
     def _generate_cached(
-        self,
-        identity: Identity,
-        prompts: Prompts,
-        task: str | None,
-        salt: str | bytes | None,
-        arguments: dict[str, Any],
+        self, batch: Batch, identity: Identity, prompts: Prompts, arguments: dict[str, Any]
     ) -> Any:
-        batch = Batch(self._client, identity, prompts, salt, task)
         batch.prefill(self.model, self._room)
         if prompts.copies > 1:  # Beams change places at each step, so only the prompts are stored.
             batch.end_recording()

@@ -1,7 +1,8 @@
 """Sorts the tensors of a model's cache into the client's groups, and makes caches from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -68,11 +69,16 @@ def groups_of(cache: Any, tokens: int, block_tokens: int) -> list[Group]:
 
 
 def cache_of(
-    config: Any, groups: Sequence[Group], contents: Sequence[Tensors], tokens: int
+    config: Any,
+    groups: Sequence[Group],
+    contents: Sequence[Tensors],
+    tokens: int,
+    wait: Callable[[int], None] | None = None,
 ) -> RecordingCache:
     """A cache that has seen `tokens` tokens, with these tensors in each group.
 
     Those of full attention begin with the tokens, and are not copied. A window's end with them.
+    `wait` returns once a layer's tensors of full attention are filled.
     """
     cache = RecordingCache(config)
     for group, tensors in zip(groups, contents, strict=True):
@@ -86,8 +92,12 @@ def cache_of(
                 layer.update(keys, values)
                 layer.cumulative_length = tokens
             elif type(layer) is DynamicLayer:
-                cache.layers[slot.layer] = LoadedLayer(keys, values, tokens)
+                cache.layers[slot.layer] = LoadedLayer(
+                    keys, values, tokens, wait and partial(wait, slot.layer)
+                )
             else:
+                if wait:
+                    wait(slot.layer)
                 layer.update(keys[:, :, :tokens], values[:, :, :tokens])
     return cache
 

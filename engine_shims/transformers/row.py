@@ -1,6 +1,7 @@
 """One prompt of a call, without its padding: its lookup, its load, and its store."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,13 @@ from ucmd.engine_shims.transformers.room import Room
 from ucmd.engine_shims.transformers.tensors import Tensors
 from ucmd.ipc.client import Client
 from ucmd.ipc.keys import block_hashes
+from ucmd.ipc.transfer import Transfer
 
 Ids = list[int | None]
+
+
+class LoadFailed(Exception):
+    """A GPU has failed a copy of a layer-wise load."""
 
 
 class Row:
@@ -44,6 +50,7 @@ class Row:
         self._checkpoints: dict[int, Tensors] = {}
         self._hold: int | None = None
         self._cached_blocks = 0
+        self._loading: Transfer | None = None
         self.windowed = any(group.window for group in self._groups)
         self.loaded_tokens = 0
 
@@ -78,6 +85,12 @@ class Row:
         if done < tokens:
             advance(model, cache, self._ids[:tokens], done)
         return cache
+
+    def end_load(self) -> None:
+        """Until then the client keeps the tensors alive."""
+        if self._loading:
+            self._loading.wait()
+        self._loading = None
 
     def keep_latest_state(self, cache: Any, row: int, blocks: int) -> None:
         """Replaces the checkpoint of the reply, which the next turn of a chat starts from."""
@@ -130,8 +143,16 @@ class Row:
                 group.as_blocks(tensors, self._block)
                 for group, (tensors, _) in zip(self._groups, places, strict=True)
             ]
-            kv = self._client.open(self._kv.namespace, views)
-            blocks = kv.load(self._keys[:blocks], [ids for _, ids in places]).wait()
+            # Windows and states are copied into the cache at once, so they come first.
+            layers = [
+                [0 if group.window else slot.layer + 1 for slot in group.slots]
+                for group in self._groups
+            ]
+            kv = self._client.open(self._kv.namespace, views, layers=layers)
+            self._loading = kv.load(
+                self._keys[:blocks], [ids for _, ids in places], layer_wise=True
+            )
+            blocks = self._loading.wait_layer(0)
         if self.windowed:  # A window is of use only at the length that it was loaded for.
             self._cached_blocks = blocks = blocks if blocks == wanted else 0
         elif blocks < wanted:
@@ -139,7 +160,10 @@ class Row:
         self.loaded_tokens = min(blocks * self._block, tokens)
         if not self.loaded_tokens:
             return RecordingCache(config)
-        return cache_of(config, self._groups, [each for each, _ in places], self.loaded_tokens)
+        wait = partial(_wait_for_layer, self._loading, blocks)
+        return cache_of(
+            config, self._groups, [each for each, _ in places], self.loaded_tokens, wait
+        )
 
     def _place(self, group: Group, blocks: int, room: Room) -> tuple[Tensors, Ids]:
         """Where a group's blocks are loaded. A windowed one has room for its window alone."""
@@ -151,3 +175,8 @@ class Row:
     def _keep_state(self, cache: Any, row: int, blocks: int) -> None:
         assert self._states
         self._checkpoints[blocks] = [state[[row]] for state in self._states.read(cache)]
+
+
+def _wait_for_layer(load: Transfer | None, blocks: int, layer: int) -> None:
+    if load and load.wait_layer(layer + 1) < blocks:
+        raise LoadFailed

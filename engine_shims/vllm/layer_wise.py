@@ -65,9 +65,11 @@ class LayerWiseLoads:
     def start(self, kv: KVCache | None, orders: Sequence[Load]) -> None:
         """With no cache they all fail."""
         for order in orders:
-            transfer = kv and kv.load(
-                order.keys, order.block_ids, handoff=order.handoff, layer_wise=True
-            )
+            transfer = None
+            if kv:
+                transfer = kv.load(
+                    order.keys, order.block_ids, handoff=order.handoff, layer_wise=True
+                )
             self._loads.append((order, transfer))
         for transfer in (transfer for _, transfer in self._loads if transfer):
             if transfer.wait_granted():

@@ -12,8 +12,8 @@ from ucmd.engine_shims.vllm.saver import Saver
 class SavePlan:
     """A request that decodes is left alone for as many steps as it cannot reach its next save in.
 
-    A synchronous load, ours or another connector's, is known to have failed only after its step. So a
-    request that could read its blocks saves nothing until the workers have reported on that step.
+    A synchronous load, ours or another connector's, is known to have failed only after its step. So
+    a request that could read its blocks saves nothing until the workers have reported on that step.
     """
 
     def __init__(self, guard: ReuseGuard, tokens_per_decode: int) -> None:

@@ -249,7 +249,7 @@ class SchedulerSide:
         if output.invalid_block_ids:
             self._plan.note_failed_load()
             if self._options.layer_wise:
-                # vLLM evicts the bad blocks, and what came of them, only if their request still runs.
+                # vLLM evicts the bad blocks, and those after them, only if their request runs.
                 self._pool.manager.evict_blocks(set(range(self._cache.num_blocks)))
                 self._plan.own_cache_was_reset()
         report: Report | None = output.kv_connector_worker_meta

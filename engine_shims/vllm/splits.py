@@ -95,7 +95,7 @@ class Splits:
         return max(self._ranks // most_shards, 1)
 
     def _head_replicas(self, layer: str, heads: int) -> int:
-        """Only the projection that makes a layer's KV knows, since layers may differ in their heads.
+        """Only the projection that makes a layer's KV knows, since layers may differ in heads.
 
         Without one, each rank is taken to have heads of its own. If they are in fact replicas, the
         model then seems to have more heads at each size, and shares with no other size.

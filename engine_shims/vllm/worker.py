@@ -107,7 +107,7 @@ class WorkerSide:
     def open(self) -> None:
         if self._namespace:
             namespace, tensors = self._part.namespace(self._namespace), self._tensors
-            layers = self._layer_wise and self._layer_wise.numbers(self._groups[0].layers)
+            layers = self._layer_wise.numbers(self._groups[0].layers) if self._layer_wise else None
             self._kv = self._client.open(
                 namespace, self._part.select(tensors), self.shard.name, layers=layers
             )

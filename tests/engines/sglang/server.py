@@ -24,12 +24,12 @@ ON_CPU = (
 )
 
 
-def linker(options):
+def linker(options, **config):
     return [
         "--enable-unified-cache-external-linker",
         *("--unified-cache-external-linker-backend", "dynamic"),
         "--unified-cache-external-linker-config",
-        json.dumps(LINKER | {"linker_extra_config": options}),
+        json.dumps(LINKER | config | {"linker_extra_config": options}),
     ]
 
 

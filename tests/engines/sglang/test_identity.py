@@ -149,7 +149,8 @@ def test_a_private_engines_pages_stay_in_memory_and_go_with_it(
     tree.flush()
     tree.compute(prompt(100))
     daemon.flush()
-    assert (daemon.dram()["blocks"], daemon.ssd()["blocks"], len(store.files())) == (8, 2, 2)
+    # The third record in the store lists the namespace in its family.
+    assert (daemon.dram()["blocks"], daemon.ssd()["blocks"], len(store.files())) == (8, 2, 3)
     tree.close()
     eventually(lambda: daemon.dram()["blocks"] == 2, 30)
 
@@ -161,7 +162,6 @@ REFUSALS = {
     "int8 Mamba checkpoints": {"enable_int8_mamba_checkpoint": True},
     "diffusion models": {"dllm_algorithm": "LowConfidence"},
     "the KV pool MHATokenToKVPoolFP4": {"kind": "fp4"},
-    "a failed load aborts its request": {"config": {"load_mode": "layer_wise"}},
     "'tsak'; it has task, fixed": {"config": {"linker_extra_config": {"tsak": "chat"}}},
     "valid boolean": {"config": {"linker_extra_config": {"fixed_weights": "false"}}},
 }

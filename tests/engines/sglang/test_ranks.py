@@ -5,10 +5,11 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from engines.sglang.models import prompt
+from engines.sglang.models import prompt, save_model
 from engines.sglang.tree import Tree
 from support.child import Child, tell
 from support.daemon import eventually
+from ucmd.engine_shims.sglang.splits import first_head
 
 
 def serve(pipe, rank, rendezvous):
@@ -59,12 +60,41 @@ def test_each_rank_gets_its_own_bytes_and_latent_pages_are_stored_once(
     assert on_both_ranks(run, *engine, ["hit"]) == [192, 192]
 
 
-def test_only_latent_pages_are_shared_with_another_number_of_ranks(
-    on_both_ranks, start_tree, daemon, model
+@pytest.mark.parametrize("kind", ["full", "hnd", "swa", "mla", "mamba", "mla+mamba", "full+draft"])
+def test_one_rank_and_two_share_every_byte(on_both_ranks, start_tree, start_daemon, model, kind):
+    first, second = start_daemon(), start_daemon()
+    on_both_ranks(run, [first.socket] * 2, model, kind, ["compute"])
+    stored = first.stats()["traffic"]["stored_bytes"]
+    assert start_tree(kind, socket=first.socket).hit(prompt(200)) == 192
+    assert first.stats()["traffic"]["stored_bytes"] == stored
+    start_tree(kind, socket=second.socket).compute(prompt(200))
+    assert on_both_ranks(run, [second.socket] * 2, model, kind, ["hit"]) == [192, 192]
+
+
+def test_replicated_heads_are_known_only_if_every_layer_has_as_many(start_tree, tmp_path):
+    start_tree()  # Its model has 2.
+    assert [first_head(1, rank, 4) for rank in range(4)] == [0, 0, 1, 1]
+    start_tree(model=save_model(tmp_path, swa_num_key_value_heads=4))
+    assert [first_head(1, rank, 4) for rank in range(4)] == [0, 1, 2, 3]
+
+
+def load_layer_wise(rank, socket, model, failing_rank):
+    tree = Tree(socket, model, group=dist.group.WORLD, config={"load_mode": "layer_wise"})
+    linker = tree.cache.linker.cache_linker
+    if rank == failing_rank:  # After its lookup, as when the daemon dies.
+        load = linker.load
+        linker.load = lambda *arguments: linker._client.close() or load(*arguments)
+    count = tree.load_back(prompt(200))
+    tree.close()
+    return count
+
+
+@pytest.mark.parametrize(("failing_rank", "count"), [(None, 192), (1, 0)])
+def test_both_ranks_load_layer_wise_or_neither_does(
+    on_both_ranks, start_tree, daemon, model, failing_rank, count
 ):
-    for kind, hit in (("full", 0), ("mla", 192)):
-        on_both_ranks(run, [daemon.socket] * 2, model, kind, ["compute"])
-        assert start_tree(kind).hit(prompt(200)) == hit
+    start_tree().compute(prompt(200))
+    assert on_both_ranks(load_layer_wise, daemon.socket, model, failing_rank) == [count] * 2
 
 
 def test_the_ranks_move_to_one_private_namespace_after_a_flush(on_both_ranks, daemon, model):

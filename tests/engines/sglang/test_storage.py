@@ -1,13 +1,20 @@
 """Whole servers with HiCache and `UcmdStorage`. These also run on SGLang 0.5.21."""
 
+import collections
 import contextlib
+import itertools
 import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 from sglang.srt.disaggregation import kv_events
+from sglang.srt.mem_cache.pool_host import mha
 
 from engines.sglang.events import check_events, flags_for
 from engines.sglang.models import SLIDING, prompt, save_model
@@ -15,6 +22,8 @@ from engines.sglang.owners import check_salts_pins_and_staying_out
 from engines.sglang.server import Server, hicache
 from support.daemon import Daemon, eventually
 from support.router import Subscriber
+from ucmd.engine_shims.sglang.host_pools import page_views
+from ucmd.engine_shims.sglang.host_splits import _layout
 
 TOLERANCE = 1e-4
 # SGLang 0.5 keeps this model's sliding-window layers in the pool of full attention.
@@ -22,7 +31,7 @@ WINDOW_PAGES = 0 if version("sglang").startswith("0.") else 3
 
 
 @contextlib.contextmanager
-def serving(kind, shape, *flags, servers, routers=()):
+def serving(kind, shape, *flags, servers, routers=(), splits=()):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ucmd-test-")))
         model = save_model(folder / "model", kind, **shape)
@@ -30,12 +39,13 @@ def serving(kind, shape, *flags, servers, routers=()):
         stack.callback(daemon.clean_up)
         daemon.start()
         time.sleep(1)  # A process's start is known only to the second.
-        ranks = 2 if "--pp-size" in flags else 1
+        ranks = 2 if splits else 1
         env = {"HICACHE_ON_CPU": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks)}
         flags, started = ("--max-total-tokens", 4096, *flags), []
         for number, options in enumerate(servers):
             log = folder / f"{number}.log"
             own = *flags, *(flags_for(routers[number]) if routers else ())
+            own += splits[number] if splits else ()
             started.append(Server(daemon, model, log, *own, env=env, through=hicache, **options))
             stack.callback(started[-1].kill)
         for server in started:
@@ -113,9 +123,45 @@ def test_updated_weights_get_no_old_blocks(host, tmp_path):
     assert new.distance(old) > 100 * TOLERANCE
 
 
-def test_each_pipeline_stage_loads_its_own_layers():
-    with serving("llama", {}, "--pp-size", 2, servers=[{"fixed_weights": True}]) as (
-        daemon,
-        server,
-    ):
-        check_hit_and_control(daemon, server, server, blocks=2 * 12)
+def test_pipeline_stages_share_with_two_ranks():
+    splits = [("--pp-size", 2), ("--tp-size", 2)]
+    with serving("llama", {}, servers=[{"fixed_weights": True}] * 2, splits=splits) as host:
+        daemon, stages, ranks = host
+        cold = saved(daemon, ranks, prompt(100, 1), 2 * 6)
+        warm = stages.generate(prompt(100, 1))
+        assert warm.cached == 96, daemon.ctl("doctor").stdout
+        assert warm.distance(cold) < TOLERANCE
+        check_hit_and_control(daemon, stages, ranks, blocks=2 * 12)
+
+
+@pytest.mark.parametrize("order", ["layer_first", "page_first", "page_first_direct"])
+def test_a_page_is_declared_as_hicache_lays_it_out(order):
+    """The CPU's stand-in for HiCache's copies serves only the first order."""
+    host = object.__new__(mha.MHATokenToKVPoolHost)
+    sizes = {
+        "layer_num": 3,
+        "size": 16,
+        "page_num": 4,
+        "page_size": 4,
+        "head_num": 2,
+        "head_dim": 8,
+    }
+    vars(host).update(sizes, layout=order, dtype=torch.uint8, device="cpu", pin_memory=False)
+    allocate = collections.defaultdict(
+        lambda: lambda dims, dtype, **_: torch.zeros(dims, dtype=dtype)
+    )
+    with mock.patch.object(mha, "ALLOC_MEMORY_FUNCS", allocate):
+        host._transfer_device = torch.device("cpu")
+        host.allocator, host.device_pool = None, SimpleNamespace(device="cpu")
+        host.kv_buffer = host.init_kv_buffer()
+    dims = {"layer_first": "klthd", "page_first": "ktlhd", "page_first_direct": "kplthd"}[order]
+    for dim, weight in {"k": 64, "l": 16, "t": 2, "h": 1}.items():
+        shape = [-1 if each == dim else 1 for each in dims]
+        index = torch.arange(host.kv_buffer.shape[dims.index(dim)]) % 4
+        host.kv_buffer += (weight * index).view(shape).to(torch.uint8)
+    packed = np.concatenate([piece[1] for piece in page_views(host)])
+    for each in _layout(order, ("keys", "values"), range(3), (4, 2, 8), 0).slices:
+        base = 64 * each.name.startswith("values") + 16 * int(each.name[-1])
+        for token, head in itertools.product(range(4), range(2)):
+            at = each.offset + token * each.row_stride + head * each.unit
+            assert set(packed[at : at + each.unit]) == {base + 2 * token + head}

@@ -5,6 +5,7 @@ There is no model. What a token "computes" is bytes that follow from the tokens 
 
 import ctypes
 import itertools
+import math
 import os
 import time
 from array import array
@@ -36,17 +37,19 @@ from support.daemon import eventually
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
 HEADS = {"head_num": 2, "head_dim": 8}
 LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8}
+CONV_PARTS = [8, 8, 32]
 KINDS = ["full", "hnd", "mla", "dsa", "swa", "mamba", "mla+mamba", "full+draft", "mla+draft"]
 
 
-def make_pools(kind, size, page, dtype):
-    """The request table and the allocator."""
+def make_pools(kind, size, page, dtype, ranks=1):
+    """The request table and the allocator, of one among so many ranks."""
+    heads = HEADS | {"head_num": max(HEADS["head_num"] // ranks, 1)}
     table = {"size": 4, "row_width": 1024, **ON_CPU}
     pool = {"size": size, "page_size": page, "dtype": dtype, **ON_CPU}
     requests = memory_pool.ReqToTokenPool(**table)
     if kind == "swa":
         layers = {"swa_attention_layer_ids": [0, 2], "full_attention_layer_ids": [1]}
-        cache = SWAKVPool(size_swa=size, **layers, **pool, **HEADS)
+        cache = SWAKVPool(size_swa=size, **layers, **pool, **heads)
         return requests, SWATokenToKVPoolAllocator(size, size, page, dtype, "cpu", cache, False)
     if kind == "v4":
         sizes = {"swa_size": size, "c4_size": size // 4, "c128_size": size // 128}
@@ -67,13 +70,14 @@ def make_pools(kind, size, page, dtype):
         return requests, SWATokenToKVPoolAllocator(size, size, page, dtype, "cpu", cache, False)
     if "mamba" in kind:
         shape = Mamba2StateShape.create(
-            tp_world_size=1,
+            tp_world_size=ranks,
             intermediate_size=32,
-            n_groups=1,
+            n_groups=2,
             num_heads=4,
             head_dim=8,
             state_size=4,
             conv_kernel=4,
+            conv_shard_groups=CONV_PARTS,
         )
         requests = memory_pool.HybridReqToTokenPool(
             mamba_size=size // 64,
@@ -87,7 +91,7 @@ def make_pools(kind, size, page, dtype):
             full_attention_layer_ids=[1],
             mamba_pool=requests.mamba_pool,
             use_mla="mla" in kind,
-            **pool | HEADS | LATENT,
+            **pool | heads | LATENT,
         )
     elif kind in ("mla", "mla+draft"):
         cache = memory_pool.MLATokenToKVPool(layer_num=2, **pool, **LATENT)
@@ -98,7 +102,7 @@ def make_pools(kind, size, page, dtype):
         cache = memory_pool.MHATokenToKVPoolFP4(layer_num=2, head_num=2, head_dim=32, **pool)
     else:
         layout = "hnd" if kind == "hnd" else None
-        cache = memory_pool.MHATokenToKVPool(layer_num=2, kv_cache_layout=layout, **pool, **HEADS)
+        cache = memory_pool.MHATokenToKVPool(layer_num=2, kv_cache_layout=layout, **pool, **heads)
     allocator = PagedTokenToKVPoolAllocator(size, page, dtype, "cpu", cache, False)
     if "mamba" in kind:
         allocator.state = requests.state
@@ -124,6 +128,7 @@ class Tree:
         load_plugins()
         self.kind, self.page = kind, page
         self.rank = torch.distributed.get_rank(group) if group else 0
+        self.ranks = torch.distributed.get_world_size(group) if group else 1
         self._rids = map(str, itertools.count())
         self._settings = get_context().override_server_args(
             model_path=model,
@@ -135,10 +140,10 @@ class Tree:
             **{"device": "cpu"} | settings,
         )
         arguments = self._settings.install()
-        self.requests, self.allocator = make_pools(kind, size, page, dtype)
+        self.requests, self.allocator = make_pools(kind, size, page, dtype, self.ranks)
         self.has_window, self.drafts = kind in ("swa", "v4"), ()
         if "draft" in kind:  # As EAGLE's, whose KV depends on the next token too.
-            self.drafts = (make_pools("full", size, page, dtype)[1].get_kvcache(),)
+            self.drafts = (make_pools("full", size, page, dtype, self.ranks)[1].get_kvcache(),)
         self.params = params = CacheInitParams(
             is_eagle=bool(self.drafts),
             sidecar_draft_device_pools=self.drafts,
@@ -225,6 +230,21 @@ class Tree:
         assert self.holds(tokens[: req.prefix_len], req.last_node), "wrong bytes"
         return req.prefix_len
 
+    def load_back(self, tokens):
+        """As the scheduler does in the mode `layer_wise`. Returns how many tokens it loads."""
+        req = self.enqueue(tokens)
+        req.init_next_round_input(self.cache, cow_mamba=False)
+        count, _ = self.cache.linker.load_back(req)
+        slots = self.cache.linker.private_load_indices.get(req.rid)
+        index = self.cache.ready_to_load_host_cache()
+        self.cache.linker.layer_done_counter.set_consumer(index)
+        if count:  # Reading a layer's buffer through the pool is what waits for it.
+            pool = self.allocator.get_kvcache()
+            pool.get_key_buffer(1 if "mamba" in self.kind else pool.layer_num - 1)
+            assert all(torch.equal(*pair) for pair in self._contents(tokens[:count], slots, None))
+        assert self.cache.linker.finish_loads() == []
+        return count
+
     def holds(self, tokens, node):
         if not tokens:
             return True
@@ -272,9 +292,29 @@ class Tree:
                 places.append((len(tokens), f"state {number}", tensor[:, int(state)]))
         for number, (end, name, place) in enumerate(places):
             place = place.view(torch.uint8)
-            seed = f"{tokens[:end]} {name} {number >= shared and self.rank}"
-            content = bytearray(shake_128(seed.encode()).digest(place.numel()))
-            yield place, torch.frombuffer(content, dtype=torch.uint8).view(place.shape)
+            dim, parts = self._split_of(name, place, number < shared)
+            shape = [sum(parts) if at == dim else size for at, size in enumerate(place.shape)]
+            content = bytearray(
+                shake_128(f"{tokens[:end]} {name}".encode()).digest(math.prod(shape))
+            )
+            whole = torch.frombuffer(content, dtype=torch.uint8).view(shape)
+            if dim is not None:
+                shares = [
+                    part.chunk(min(self.ranks, part.shape[dim]), dim)
+                    for part in whole.split(parts, dim)
+                ]
+                whole = torch.cat(
+                    [each[self.rank * len(each) // self.ranks] for each in shares], dim
+                )
+            yield place, whole
+
+    def _split_of(self, name, place, is_latent):
+        """The dimension that the ranks share out, and the whole sizes of its parts."""
+        if is_latent or self.kind in ("v4", "dsa"):
+            return None, []
+        if name.startswith("state"):
+            return 1, [4] if name == "state 0" else CONV_PARTS
+        return 0 if self.kind == "hnd" else 1, [HEADS["head_num"]]
 
     def _resolved_pages(self, cache, tokens, slots):
         """By the addresses that SGLang gives its own linkers."""

@@ -5,7 +5,7 @@ import pytest
 from engines.vllm.engine import TOLERANCE, agree, connector, distance, generate, reset
 from engines.vllm.host import Host
 from engines.vllm.models import KINDS, save_model
-from engines.vllm.test_handoff import prefill, with_params
+from engines.vllm.test_handoff import count, prefill, with_params
 
 FIXED = {"kv_transfer_config": connector(fixed_weights=True)}
 # With 4 ranks, two have each KV head.
@@ -34,11 +34,11 @@ def swap_two_heads(llm):
     start = worker._start_saves
 
     def swap_and_start(*arguments):
-        for tensor in (
-            (each for group in worker._tensors for each in group) if worker._saves else ()
-        ):
-            tensor.copy_(tensor.flip(-3))
-        worker._start_saves = start if worker._saves else swap_and_start
+        if worker._saves:
+            # The groups' tensors lie over one another.
+            for tensor in {t.data_ptr(): t for group in worker._tensors for t in group}.values():
+                tensor.copy_(tensor.flip(-3))
+            worker._start_saves = start
         start(*arguments)
 
     worker._start_saves = swap_and_start
@@ -76,10 +76,11 @@ def test_the_comparison_fails_with_two_heads_swapped(fleet, fresh):
 def test_a_decoder_of_another_size_takes_a_hand_off(fleet, fresh):
     host, engines = fleet
     prompt, decoder = fresh(2 * engines["2 ranks"].block_tokens + 9), engines["4 ranks"]
-    handoffs = host.traffic("handoffs")
+    handoffs, hits = host.traffic("handoffs"), count(decoder, "external_prefix_cache_hits")
     params = engines["2 ranks"].call(prefill, prompt)
     (warm,) = decoder.call(generate, [prompt], **with_params(params))
-    assert (warm.cached, host.traffic("handoffs")) == (len(prompt) - 9, handoffs + 1)
+    assert count(decoder, "external_prefix_cache_hits") == hits + len(prompt) - 9
+    assert host.traffic("handoffs") == handoffs + 1
     assert agree(warm, decoder.ask_cold(prompt))
 
 
@@ -93,5 +94,7 @@ def test_recurrent_states_are_split_as_vllm_says(host, fresh):
         cold, warm = writer.ask(prompt, new_tokens=1), reader.ask(prompt, new_tokens=1)
         own = reader.ask_cold(prompt, new_tokens=1)
         assert warm.cached == one.block_tokens
-        print(distance(warm, own), distance(cold, own))
-        assert distance(warm, own) <= max(2 * distance(cold, own), 0.02)
+        assert distance(warm, own) <= max(2 * distance(cold, own), 0.05)  # It is in bfloat16.
+    host.zero_every_block()
+    one.call(reset)
+    assert distance(one.ask(prompt, new_tokens=1), own) > 0.5

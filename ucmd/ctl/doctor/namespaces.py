@@ -12,7 +12,7 @@ _MOST_COMPARED = 64
 _MOST_PARTS = 5
 _MAX_VALUE_CHARACTERS = 80
 _MAX_DEPTH = 4
-_SPLIT_PARTS = ("shards", "slices", "packing of", "all shards")
+_SPLIT_PARTS = ("shards", "slices", "packing of", "all shards", "HiCache pool")
 
 Difference = tuple[str, str | None, str | None]  # A part, and its two values.
 
