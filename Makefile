@@ -60,7 +60,7 @@ test-sanitizers: install
 	scripts/test-sanitized $(BIN)/python thread $(filter-out %_a_model.py,$(SANITIZED_TESTS))
 
 # On a machine with a GPU and a CUDA build of torch. It needs no network, given `make gpu-wheels`.
-# STEPS names some of: bench registration paths killed-client tests.
+# STEPS names some of: bench registration paths first-token killed-client tests.
 test-gpu:
 	PATH='$(OWN_PATH)' STEPS='$(STEPS)' scripts/test-gpu $(PYTHON) $(WHEELS) $(ARGS)
 
@@ -154,6 +154,15 @@ bench-sglang: install $(SGLANG_VENV)/.installed
 	PYTHONPATH=tests $(SGLANG_RIG)/run $(SGLANG_VENV) -m benchmarks.sglang_first_token $(ARGS)
 
 test-engines: test-sglang test-vllm
+
+# The last release stores through real engines, and this checkout loads. It needs git's history.
+.PHONY: test-upgrade
+
+test-upgrade: install $(SGLANG_VENV)/.installed
+	tests/engines/upgrade/setup
+	$(MAKE) install-vllm VLLM_VERSION=0.35.0
+	tests/engines/vllm/cpu/run .venv-vllm-0.35.0 python -m pytest tests/engines/upgrade -k vllm
+	$(SGLANG_RIG)/run $(SGLANG_VENV) -m pytest tests/engines/upgrade -k sglang
 
 # TRACES is a list of files to replay through the router.
 .PHONY: bench-proxy

@@ -33,10 +33,15 @@ CpuCopier::~CpuCopier() {
 
 void CpuCopier::start(size_t, const Batch& batch) {
   uint64_t bytes = 0;
-  for (const Segment& segment : batch.dram) bytes += segment.bytes;
+  uint32_t longest = 0;
+  for (const Segment& segment : batch.dram) {
+    bytes += segment.bytes;
+    longest = std::max(longest, segment.bytes);
+  }
   if (bytes == 0) return;
   batch_ = &batch;
-  cut_into_tiles(batch.dram, kTileBytes, tiles_);
+  if (longest > kTileBytes) cut_into_tiles(batch.dram, kTileBytes, cut_);
+  tiles_ = longest > kTileBytes ? std::as_const(cut_) : batch.dram;
   tiles_per_turn_ = kTileBytes / (bytes / tiles_.size());
   next_tile_ = 0;
 
@@ -89,7 +94,7 @@ void CpuCopier::copy_tiles() {
   const CopyTiles copy = streamed ? streaming_copy_ : cached_copy_;
   for (size_t first; (first = next_tile_.fetch_add(tiles_per_turn_)) < tiles_.size();) {
     const size_t count = std::min(tiles_per_turn_, tiles_.size() - first);
-    copy(layout, std::span(tiles_).subspan(first, count), batch_->storing);
+    copy(layout, tiles_.subspan(first, count), batch_->storing);
   }
 }
 

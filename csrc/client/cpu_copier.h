@@ -29,7 +29,8 @@ class CpuCopier final : public Copier {
   CopyTiles cached_copy_;
 
   const Batch* batch_ = nullptr;
-  std::vector<Segment> tiles_;
+  std::vector<Segment> cut_;
+  std::span<const Segment> tiles_;
   size_t tiles_per_turn_ = 1;
   std::atomic<size_t> next_tile_ = 0;
 

@@ -145,8 +145,20 @@ void GrantedBlocks::append_segments(uint32_t begin, uint32_t end,
   const auto& all = gather_->pieces;
   const std::span pieces(std::ranges::upper_bound(all, begin, {}, end_of),
                          std::ranges::lower_bound(all, end, {}, &Gather::Piece::offset));
+  if (pieces.empty()) return;
+  const bool uncut = pieces.front().offset >= begin && end_of(pieces.back()) <= end;
   const size_t entries = gather_->entry_bytes.size();
   for (size_t first = 0; first + entries < entry_ends_.size(); first += entries) {
+    // Other splits can give thousands of pieces to a block, and its entries are mostly unbroken.
+    if (entry_ends_[first + entries] - entry_ends_[first] == entries && uncut) {
+      const Segment* extents = &extents_[entry_ends_[first]];
+      segments.resize(segments.size() + pieces.size());
+      std::ranges::transform(pieces, segments.end() - pieces.size(), [&](const auto& piece) {
+        return Segment{extents[piece.entry].address + piece.entry_offset, extents->block_id,
+                       piece.offset, piece.bytes};
+      });
+      continue;
+    }
     for (const Gather::Piece& piece : pieces) {
       uint32_t offset = std::max(piece.offset, begin);
       const uint32_t stop = std::min(end_of(piece), end);

@@ -8,7 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kReadAheadBytes = 128 << 20;
-constexpr size_t kMaxBatchPieces = 1 << 16;
+constexpr size_t kMaxBatchPieces = 1 << 14;  // So that their list stays in the core's own cache.
 constexpr int kSourcesTried = 4;  // A block changes its source only if it is evicted meanwhile.
 // In timeouts: how long a parked transfer waits for any progress of the lower tiers. By default
 // that outwaits the 3 s after which the daemon names a drive as stalled.

@@ -67,6 +67,7 @@ def _all_steps(real, pytest_arguments):
         Step("bench", 180, [*run, *bench, "bench", "--device", "cuda", *size]),
         Step("registration", 70, [*run, "benchmarks.gpu.registration"]),
         Step("paths", 150, [*run, "benchmarks.gpu.paths"]),
+        Step("first-token", 120, [*run, "benchmarks.gpu.first_token"]),
         Step("killed-client", 60, [*run, "benchmarks.gpu.killed_client"]),
         Step("tests", 1200, [*python, "pytest", "--continue-on-collection-errors", *tests]),
     ]

@@ -65,26 +65,29 @@ def watched_daemon(directory):
 def fuzz_rings(chance, directory):
     keys = [chance.randbytes(16) for _ in range(40)]
     hybrid = bytes([1] * 16) + struct.pack("<8I", 2, 2, 0, 5000, 70_000, 2, 0, 100)
-    hybrid += b'{"block_tokens":9,"format":1,"model":"a"}'
+    sibling = bytes([2] * 16) + struct.pack("<8I", 2, 2, 0, 9000, 4096, 2, 0, 100)
+    description = b'{"block_tokens":9,"format":1,"model":"a"}\n["%s",0]' % (b"a" * 32)
+    specs = raw.NAMESPACE, hybrid + description, sibling + description
     with watched_daemon(directory) as daemon:
         while (yield "served"):
-            messages, grants = [raw.request(raw.OPEN, each) for each in (raw.NAMESPACE, hybrid)], []
+            messages, grants = [raw.request(raw.OPEN, each) for each in specs], []
             for number in range(60):
                 op = chance.choice(
                     [*range(raw.KEYS, raw.COMMIT), raw.RESERVE, raw.RELEASE, raw.END] * 9
-                    + [raw.CLOSE, 77]
+                    + [raw.CLOSE, raw.SLICES, 77]
                 )
                 if grants and chance.random() < 0.3:
                     op, number = chance.choice([raw.COMMIT, raw.RELEASE]), grants.pop()
                 elif op in (raw.RESERVE, raw.ACQUIRE):
                     grants.append(number)
-                space = chance.randrange(2)
+                space = chance.randrange(3)
                 group, shard = chance.choice([(0, 0), (0, 1), (1, 1)]) if space else (0, 0)
                 body = b"".join(chance.choices(keys, k=chance.randint(1, 9)))
                 rest = struct.pack("<4I", *chance.choices([0, 0, 2, 9, 1 << 31], k=4))
                 rest += b"".join(chance.choices(keys, k=2))
                 rest += struct.pack("<4I", *chance.choices([0, 0, 3, (1 << 32) - 1], k=4))
-                rest += chance.randbytes(64)
+                rest += chance.randbytes(64) + bytes(40) + chance.choice(specs)[:16]
+                rest += chance.choice([0, 0, 0, 2, 2, 3]).to_bytes(32, "little")
                 fields = space, number, group, shard, chance.randrange(2048), chance.randrange(32)
                 messages.append(raw.request(op, body, *fields, rest))
             at = chance.randrange(len(messages))

@@ -16,6 +16,7 @@ REPLY = struct.Struct("<IIQII")
 NO_REPLY, UNSUPPORTED = 16, 4
 REQUEST = struct.Struct("<IIQHHHHII16s16s16s16s64s")
 OPEN, KEYS, MATCH, RENEW, DROP_HOLD, ACQUIRE, RESERVE, COMMIT, RELEASE, END, CLOSE = range(1, 12)
+SLICES = 15
 WHOLE = struct.pack("<II", 0, (1 << 32) - 1).ljust(128, b"\0")  # A lookup of all its keys.
 NAMESPACE = bytes(16) + struct.pack("<IIII", 1, 1, 0, 5000) + b"\xff not JSON"
 
@@ -31,7 +32,8 @@ def split(message):
 
 def request(op, body=b"", space=0, id=1, group=0, shard=0, flags=1, pool=0, rest=WHOLE):
     hints = rest[:16], rest[16:32], rest[32:48], rest[48:64], rest[64:]
-    return join(REQUEST.pack(op, space, id, group, shard, flags, pool, 0, 1 << 20, *hints), body)
+    header = REQUEST.pack(op, space, id, group, shard, flags, pool, 0, 1 << 20, *hints)
+    return join(header + rest[128:], body)
 
 
 class Ring:
