@@ -11,7 +11,7 @@ from support.daemon import eventually
 from support.engine import prompt
 from support.splits import HND, Model, check_every_pairing
 from ucmd import Client, Namespace, Slice, block_layout
-from ucmd.ipc.namespace import family_digest
+from ucmd.ipc.namespace import family_digest, native_spec
 
 SIZES = [(1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 2), (2, 2)]
 
@@ -230,7 +230,7 @@ def test_a_pin_and_a_purge_cover_the_family(daemon, start_split):
     assert two.kv.unpin(keys)
     idle = next(each for each in daemon.stats()["namespaces"] if not each["entries"])
     purged = daemon.ctl("purge", idle["digest"], "--yes")
-    assert purged.returncode == 0, purged.stderr
+    assert purged.stdout.count("Purged split@1") == 2, purged.stderr
     assert (two.peek(keys), four.peek(keys)) == (0, 0)
 
 
@@ -251,3 +251,12 @@ def test_doctor_compares_only_namespaces_that_share_nothing(daemon, start_split)
 def test_hosts_of_different_splits_share_through_a_store(start_daemon, start_split, directory):
     url = stores.Directory(directory).start().url
     stores.check_splits_share(start_daemon, start_split, url)
+
+
+def test_the_description_of_a_family_is_a_stored_format(daemon, start_split):
+    """Other hosts and later releases must come to the same digests from it."""
+    spec = native_spec(start_split(daemon, 2).namespace)
+    assert spec.description.splitlines()[1] == (
+        b'["d578ee27da91e41d8aa9e896f01d774a",'
+        b"0,0,0,4,0,4096,16,128,256,0,2,0,1,0,4,0,4096,16,128,256,2,4]"
+    )

@@ -90,11 +90,9 @@ def purge(
     salts = _salt_digests(salt) if salt else []
     stats = control.ask(socket, "stats")
     spaces = _all_namespaces(socket) if models else []
-    chosen = {
-        bytes.fromhex(space["digest"]): space
-        for name in models or ()
-        for space in _meant_by(name, spaces, all_matches)
-    }
+    named = (space for name in models or () for space in _meant_by(name, spaces, all_matches))
+    families = {space["family"] for space in named}  # Their namespaces have the same blocks.
+    chosen = {bytes.fromhex(each["digest"]): each for each in spaces if each["family"] in families}
     losses = [_holdings(names.title(space), [space], stats) for space in chosen.values()]
     if everything:
         spaces = [*stats["namespaces"], stats["unlisted_namespaces"]]

@@ -1,11 +1,15 @@
 """Engines of different tensor-parallel sizes and pipeline splits share."""
 
+from dataclasses import replace
+
 import pytest
 
-from engines.vllm.engine import TOLERANCE, agree, connector, distance, generate, reset
+from engines.vllm.engine import TOLERANCE, agree, connector, distance, generate, reset, scheduler_of
 from engines.vllm.host import Host
 from engines.vllm.models import KINDS, save_model
 from engines.vllm.test_handoff import count, prefill, with_params
+from ucmd.engine_shims.vllm.identity import Identity
+from ucmd.engine_shims.vllm.splits import Splits
 
 FIXED = {"kv_transfer_config": connector(fixed_weights=True)}
 # With 4 ranks, two have each KV head.
@@ -42,6 +46,27 @@ def swap_two_heads(llm):
         start(*arguments)
 
     worker._start_saves = swap_and_start
+
+
+def layouts_if_quantised(worker):
+    """No such format runs on a CPU, so the layers' specs only say that they have one."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    side = get_kv_transfer_group()._worker
+    specs = {n: replace(spec, kv_quant_mode=KVQuantMode.NVFP4) for n, spec in side._specs.items()}
+    splits = Splits(side._config, [], specs, side._formats(), side.shard.name.partition("1 ")[2])
+    pairs = zip(side._groups, side._tensors, strict=True)
+    layouts = [splits.layout(group.layers, tensors) for group, tensors in pairs]
+    return side.shard._replace(layouts=layouts, unsplit=splits.obstacle)
+
+
+def open_as_if_quantised(llm):
+    side = scheduler_of(llm).connector._scheduler
+    identity = Identity(side._config, side._block_tokens, [each.window for each in side._groups])
+    identity.add_shards(llm.collective_rpc(layouts_if_quantised))
+    side.quantised = side._client.open(identity.namespace())
+    side.quantised.match([bytes(16)])
 
 
 @pytest.mark.parametrize("writer", SIZES)
@@ -98,3 +123,12 @@ def test_recurrent_states_are_split_as_vllm_says(host, fresh):
     host.zero_every_block()
     one.call(reset)
     assert distance(one.ask(prompt, new_tokens=1), own) > 0.5
+
+
+def test_doctor_says_why_a_packed_format_does_not_share(fleet):
+    host, engines = fleet
+    for name in ("1 rank", "2 ranks"):
+        engines[name].call(open_as_if_quantised)
+    assert "the KV format NVFP4 is not known to split by head" in " ".join(
+        host.daemon.ctl("doctor").stdout.split()
+    )
