@@ -234,6 +234,28 @@ def test_a_pin_and_a_purge_cover_the_family(daemon, start_split):
     assert (two.peek(keys), four.peek(keys)) == (0, 0)
 
 
+def test_a_purge_covers_a_split_that_only_an_absent_drive_has(start_daemon, start_split, drive):
+    daemon = start_daemon("--ssd", f"{drive}:64M")
+    writer, keys = start_split(daemon, 2), prompt(1, 4)
+    writer.store(keys)
+    writer.client.close()
+    daemon.flush()
+    daemon.end()
+    daemon.start()
+    reader = start_split(daemon, 4)
+    eventually(lambda: reader.kv.locate(keys) == ["ssd"] * 4)
+    drive.rename(away := drive.with_name("away"))
+    drive.touch()  # So that it cannot be opened again.
+    for worker in daemon.workers():
+        worker.kill()
+    eventually(lambda: len(daemon.stats()["namespaces"]) == 1)
+    assert daemon.ctl("purge", "split@1", "--yes").returncode == 1
+    drive.unlink()
+    away.rename(drive)
+    eventually(lambda: daemon.ssd()["drives"][0]["state"] == "serving", 30)
+    assert reader.peek(keys) == 0
+
+
 def test_doctor_compares_only_namespaces_that_share_nothing(daemon, start_split):
     def findings():
         return " ".join(daemon.ctl("doctor").stdout.split())

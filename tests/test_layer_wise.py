@@ -93,6 +93,18 @@ def test_loads_that_follow_each_other_arrive_together(deep):
     assert rank.holds(keys, range(60))
 
 
+def test_it_passes_the_ordinary_loads_that_are_ahead_of_it(deep):
+    _, engine, keys = deep
+    (rank,) = engine.ranks.values()
+    rank.buffer[:] = POISON
+    ahead = [engine.kv.load(keys[:50], range(50)) for _ in range(40)]
+    transfer = begin(engine, keys[50:], range(50, 60))[2]
+    assert transfer.wait_granted()
+    assert not ahead[-1].done()
+    assert [each.wait() for each in (transfer, *ahead)] == [10] + [50] * 40
+    assert rank.holds(keys, range(60))
+
+
 def test_the_later_of_two_loads_into_one_block_wins(daemon, start_split):
     engine, ids = start_split(daemon, 1, 1, Model(layers=16)), range(16)
     for seed in (1, 2):

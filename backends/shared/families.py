@@ -24,6 +24,7 @@ _MAX_SPEC_BYTES = 256 << 10
 _MAX_FAMILIES = 1024
 _LIST_SECONDS = 0.5  # How soon a new split is noticed.
 _READ_SECONDS = 5.0  # And that two took the same slot at once.
+_NEVER_OLD = Stamp(stored_at=1 << 62)  # A purge finds a member's later blocks by its record.
 
 
 class Member(NamedTuple):
@@ -80,9 +81,12 @@ class Families:
 
     def _refresh(self, digest: bytes, family: _Family) -> None:
         entries = [_entry(digest, slot) for slot in range(_SLOTS)]
-        taken = [slot for slot, found in enumerate(self._store.exists(entries, (), True)) if found]
-        if time.monotonic() > family.read_at + _READ_SECONDS:
+        thorough = time.monotonic() > family.read_at + _READ_SECONDS
+        if thorough:
             family.slots, family.read_at = {}, time.monotonic()
+        # Each slot costs S3 a request, so it mostly stops at the first that is free.
+        listed = self._store.exists(entries, (), leading=not thorough)
+        taken = [slot for slot, found in enumerate(listed) if found]
         slots = {slot: member for slot, member in family.slots.items() if member and slot in taken}
         unread = [slot for slot in taken if slot not in slots]
         records = [memoryview(bytearray(_RECORD_BYTES)) for _ in unread]
@@ -99,8 +103,7 @@ class Families:
         record = zlib.compress(own.packed).ljust(_RECORD_BYTES, b"\0")
         free = [slot for slot in range(_SLOTS) if slot not in family.slots]
         if free and len(record) == _RECORD_BYTES:
-            stamp = Stamp(stored_at=int(1000 * time.time()))
-            entry = _entry(own.family, free[0])._replace(stamp=stamp)
+            entry = _entry(own.family, free[0])._replace(stamp=_NEVER_OLD)
             self._store.write([entry], [[memoryview(record)]])
             family.slots[free[0]] = None  # Another host may have won it, so it has to be read.
 

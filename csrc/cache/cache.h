@@ -163,7 +163,7 @@ class Cache {
     return {client.counted ? &traffic_ : &probes_traffic_, &client.traffic, &space.traffic};
   }
   bool is_purging(const Namespace& space, uint64_t salt) const {
-    return namespaces_.purging.contains(space.spec.digest) || namespaces_.retention.purges(salt);
+    return namespaces_.is_purging(space) || namespaces_.retention.purges(salt);
   }
   void start_using(Drives& drives);
   void apply_quotas(Tier& tier);

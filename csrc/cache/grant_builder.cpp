@@ -46,7 +46,7 @@ bool GrantBuilder::find_entries(BlockId block) {
     dram.for_each_entry(block, [&](EntryId id) {
       if (request.source_shards[dram.entries()[id].key.shard]) entries_.push_back(id);
     });
-    if (entries_.size() != request.source_shards.count()) throw ProtocolError("no such shard");
+    if (entries_.size() != request.source_shards.count()) entries_.clear();
     std::ranges::sort(entries_, {}, [&](EntryId id) { return dram.entries()[id].key.shard; });
   }
   return !entries_.empty();

@@ -170,7 +170,7 @@ EntryId Namespaces::displace_notes(const Namespace& space, std::span<const std::
 }
 
 void Namespaces::renew_note(Namespace& space) {
-  const bool wanted = space.dram.entries > 0 && !purging.contains(space.spec.digest);
+  const bool wanted = space.dram.entries > 0 && !is_purging(space);
   if (wanted && space.note == kNone) write_note(space);
 }
 

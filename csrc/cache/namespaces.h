@@ -88,6 +88,15 @@ class Namespaces {
                                    const std::function<void(Namespace&)>& visit);
   // Tries again to give it a note, if it has entries in DRAM and had to do without.
   void renew_note(Namespace& space);
+  // A purge names the family too, which covers the members that it could not know of.
+  bool is_purging(const Namespace& space) const {
+    return !purging.empty() &&
+           (purging.contains(space.spec.digest) || purging.contains(space.family->digest));
+  }
+  bool is_purging(const Hash& digest) const {
+    const Namespace* space = purging.empty() ? nullptr : find(digest);
+    return space ? is_purging(*space) : purging.contains(digest);
+  }
   // Adds it to `purging`, and removes its note.
   void begin_purge(const Hash& digest);
 

@@ -77,7 +77,7 @@ void PinnedPrefixes::end_purged() {
   std::erase_if(pins_, [&](auto& each) {
     const Header& header = each.second.header;
     const bool ends =
-        namespaces_.purging.contains(header.space) || namespaces_.retention.purges(header.salt);
+        namespaces_.is_purging(header.space) || namespaces_.retention.purges(header.salt);
     if (ends) release(const_cast<Pinned&>(each.second));
     return ends;
   });

@@ -17,6 +17,7 @@ void Lane::submit(std::shared_ptr<Transfer> transfer, uint64_t ticket) {
       return transfer->cancel();
     }
     const Task& task = queue_.emplace_back(std::move(transfer), ticket, *copier_);
+    queued_layer_wise_ += task.pipeline.order().layer_wise;
     if (task.pipeline.hold()) holds_.watch(task.pipeline.hold());
     if (sleeping_on_) std::exchange(sleeping_on_, nullptr)->interrupt_sleep();
   }
@@ -47,9 +48,17 @@ void Lane::loop() {
       auto idle = [&] { return queue_.empty() && waiting_.empty() && layer_wise_.empty(); };
       changed_.wait(lock, [&] { return closing_ || !idle(); });
       if (idle()) return;
-      if (!queue_.empty()) head_.splice(head_.end(), queue_, queue_.begin());
+      if (!queue_.empty()) {
+        head_.splice(head_.end(), queue_, queue_.begin());
+        queued_layer_wise_ -= head_.front().pipeline.order().layer_wise;
+      }
     }
-    if (!head_.empty() && head_.front().pipeline.transfer().layers().undecided()) offer_layers();
+    auto undecided = [&] { return head_.front().pipeline.transfer().layers().undecided(); };
+    if (!head_.empty() && undecided()) offer_layers();
+    if (queued_layer_wise_ > 0 && (head_.empty() || !undecided())) {
+      if (!head_.empty()) run_head();
+      continue;
+    }
     if (!layer_wise_.empty()) {
       run_layer();
       continue;
@@ -92,12 +101,13 @@ void Lane::run_head() {
   Task& task = head_.front();
   const bool cancelled = task.pipeline.transfer().done();
   if (!cancelled) task.conditions = precedence_.conditions_for(task.pipeline.order());
-  const Pipeline::Turn turn =
-      task.conditions.empty() ? task.pipeline.advance({}) : Pipeline::kParked;
+  auto gives_way = [&] { return !cancelled && queued_layer_wise_ > 0; };
+  const bool runs = task.conditions.empty() && !gives_way();
+  const Pipeline::Turn turn = runs ? task.pipeline.advance(gives_way) : Pipeline::kParked;
   if (turn == Pipeline::kEnded) {
     finish(task);
     head_.clear();
-  } else if (turn == Pipeline::kParked) {
+  } else if (turn == Pipeline::kParked || gives_way()) {
     task.standing = precedence_.add(task.pipeline.order());
     task.standing->in_place = task.pipeline.stored();
     waiting_.splice(waiting_.end(), head_);

@@ -14,7 +14,8 @@ namespace ucmd {
 // as far as Precedence allows. From then on it copies one batch at a time while others are ready.
 //
 // An engine's forward pass waits for its layer-wise loads, so nothing else is copied while any is
-// under way. Those that follow each other run together, lowest layer first.
+// under way. They run together, lowest layer first, and park any ordinary load that is ahead of
+// them.
 class Lane {
  public:
   // A transfer that needs its tensors no more.
@@ -64,6 +65,7 @@ class Lane {
   Tasks layer_wise_;
   Precedence precedence_;
 
+  std::atomic<size_t> queued_layer_wise_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   Tasks queue_;

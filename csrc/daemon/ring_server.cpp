@@ -175,9 +175,7 @@ Purged RingServer::evict_purged(bool list_entries, uint64_t cutoff) {
   });
   auto sweep = [&](Tier& tier) {
     return evict_where(tier, [&](BlockId block, const Entry& entry) {
-      auto is_purged = [&](const Entry& each) {
-        return namespaces.purging.contains(each.key.space);
-      };
+      auto is_purged = [&](const Entry& each) { return namespaces.is_purging(each.key.space); };
       if (!tier.any_entry(block, is_purged) &&
           !tier.has_refused(tier.index()[block].first_entry, retention)) {
         return false;
@@ -220,8 +218,10 @@ uint64_t RingServer::evict_from_drive(BackendId drive,
   const Retention retention{.purged_salts = salts};
   Tier& tier = cache_.drives()->tier;
   return evict_where(tier, [&](BlockId block, const Entry& entry) {
-    return entry.volume == drive && (!digests || doomed.contains(entry.key.space) ||
-                                     tier.has_refused(tier.index()[block].first_entry, retention));
+    return entry.volume == drive &&
+           (!digests || doomed.contains(entry.key.space) ||
+            doomed.contains(cache_.namespaces().of(entry.key).family->digest) ||
+            tier.has_refused(tier.index()[block].first_entry, retention));
   });
 }
 

@@ -16,8 +16,7 @@ struct Locations {
 
   // Whether a namespace's blocks may go below DRAM, and come back, at the moment.
   bool may_move(const Namespace& space) const {
-    return !space.is_private &&
-           (namespaces.purging.empty() || !namespaces.purging.contains(space.spec.digest));
+    return !space.is_private && !namespaces.is_purging(space);
   }
   // The backend that a block would be read from: a drive, or else the first store that has it.
   BackendId locate(const Namespace& space, size_t group, const Hash& key) const;

@@ -85,7 +85,7 @@ void Tiering::disown_purged() {
   for (auto& [id, job] : at.backends.running()) {
     for (Move& move : job.moves) {
       const Entry& entry = at.dram.entries()[move.dram_entry];
-      move.purged |= at.namespaces.purging.contains(entry.key.space) ||
+      move.purged |= at.namespaces.is_purging(entry.key.space) ||
                      at.namespaces.retention.purges(entry.stamp.salt);
     }
   }

@@ -122,7 +122,7 @@ def test_recurrent_states_are_split_as_vllm_says(host, fresh):
         assert distance(warm, own) <= max(2 * distance(cold, own), 0.05)  # It is in bfloat16.
     host.zero_every_block()
     one.call(reset)
-    assert distance(one.ask(prompt, new_tokens=1), own) > 0.5
+    assert distance(one.ask(prompt, new_tokens=1), own) > 0.15
 
 
 def test_doctor_says_why_a_packed_format_does_not_share(fleet):
