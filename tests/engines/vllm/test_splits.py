@@ -58,7 +58,7 @@ def layouts_if_quantised(worker):
     splits = Splits(side._config, [], specs, side._formats(), side.shard.name.partition("1 ")[2])
     pairs = zip(side._groups, side._tensors, strict=True)
     layouts = [splits.layout(group.layers, tensors) for group, tensors in pairs]
-    return side.shard._replace(layouts=layouts, unsplit=splits.obstacle)
+    return side.shard._replace(layouts=layouts, packing="NVFP4", unsplit=splits.obstacle)
 
 
 def open_as_if_quantised(llm):
@@ -129,6 +129,5 @@ def test_doctor_says_why_a_packed_format_does_not_share(fleet):
     host, engines = fleet
     for name in ("1 rank", "2 ranks"):
         engines[name].call(open_as_if_quantised)
-    assert "the KV format NVFP4 is not known to split by head" in " ".join(
-        host.daemon.ctl("doctor").stdout.split()
-    )
+    findings = " ".join(host.daemon.ctl("doctor").stdout.split())
+    assert "the KV format NVFP4 is not known to split by head" in findings, findings
