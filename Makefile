@@ -13,9 +13,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,sharing holds_and_eviction \
-  groups_and_shards against_a_model bad_clients fuzz daemon_faults host_copier purge_backends pins \
-  families layer_wise))
+SANITIZED_TESTS := $(foreach name,sharing holds_and_eviction groups_and_shards against_a_model \
+  bad_clients fuzz daemon_faults host_copier purge_backends pins families layer_wise,\
+  $(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 .PHONY: install demo test test-gpu-double chaos fuzz soak test-packaging test-chart test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 

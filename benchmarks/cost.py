@@ -18,9 +18,9 @@ from benchmarks.report import print_table, verdict, wants_quick_run
 from ucmd import Client
 from ucmd.ctl.bench.workload import seconds_for
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc import control
-from ucmd.ipc.kv_cache import KVCache
+from ucmd.ipc.client.kv_cache import KVCache
 from ucmd.ipc.text import format_size
+from ucmd.ipc.wire import control
 
 _IDLE_CLIENTS = 8
 _SMALL_PAGE_BYTES = 4 << 10

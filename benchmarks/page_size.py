@@ -13,8 +13,8 @@ from ucmd import Client
 from ucmd.ctl.bench import host
 from ucmd.ctl.bench.workload import Words, Workload, seconds_for
 from ucmd.ctl.private_daemon import private_daemon
+from ucmd.ipc.client.transfer import Transfer
 from ucmd.ipc.text import format_size
-from ucmd.ipc.transfer import Transfer
 
 _PAGE_BYTES = (4 << 10, 16 << 10, 64 << 10)
 _MIXED_BLOCK_BYTES = (36_864, 196_608, 368_640, 1_000_000)

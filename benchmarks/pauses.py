@@ -13,7 +13,7 @@ from benchmarks.cost import daemon_process, small_blocks, store_prompt
 from benchmarks.report import print_table, wants_quick_run
 from ucmd import Client
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _PAGE_BYTES = 4 << 10
 _PROMPT_KEYS = 1000

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ucmd.ipc import control
-from ucmd.ipc.keys import KEY_BYTES, BlockHashes
+from ucmd.ipc.client.keys import KEY_BYTES, BlockHashes
+from ucmd.ipc.wire import control
 
 
 def fresh_keys(count: int) -> Sequence[bytes]:

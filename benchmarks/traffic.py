@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ucmd import Client, KVCache
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 Request = dict[str, Any]
 

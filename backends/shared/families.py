@@ -15,8 +15,8 @@ from typing import NamedTuple
 from ucmd import _native
 from ucmd.backends.entry import Entry, Stamp
 from ucmd.backends.shared.records import RecordStore
-from ucmd.ipc.description import digest_of, parse_description
-from ucmd.ipc.keys import KEY_BYTES
+from ucmd.ipc.client.keys import KEY_BYTES
+from ucmd.ipc.wire.description import digest_of, parse_description
 
 _SLOTS = 16
 _RECORD_BYTES = 32 << 10

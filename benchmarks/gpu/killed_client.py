@@ -13,7 +13,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 import numpy as np
 
 from ucmd import _native
-from ucmd.ipc.cuda.driver import Device, call, cu, register_host_memory
+from ucmd.ipc.copy.cuda.driver import Device, call, cu, register_host_memory
 
 _COPY_BYTES = 256 << 20
 _WATCH_SECONDS = 2.5

@@ -8,7 +8,7 @@ from ucmd._native import CudaPath
 from ucmd.ctl.bench.gpu import GpuEngine, daemon_flags, speed
 from ucmd.ctl.bench.workload import PIECES, Workload
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc.cuda import paths
+from ucmd.ipc.copy.cuda import paths
 from ucmd.ipc.text import format_size
 
 Paths = tuple[CudaPath, ...]

@@ -15,7 +15,7 @@ from ucmd import Client
 from ucmd.ctl.bench.gpu import await_registration
 from ucmd.ctl.bench.workload import Worker
 from ucmd.ctl.private_daemon import PrivateDaemon
-from ucmd.ipc.cuda.driver import Device, call, cu
+from ucmd.ipc.copy.cuda.driver import Device, call, cu
 
 _ARENA_BYTES = 8 << 30
 _LONGEST_SECONDS = 40

@@ -18,7 +18,7 @@ from benchmarks.serving.model import Model
 from benchmarks.serving.traffic import SERVERS
 from benchmarks.vllm.server import CONNECTOR, VllmServe, cached_tokens
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _SHARING_SECONDS = 300
 # vLLM's block on a CPU. Its default of 256 would cost it the hits on a prompt's last blocks.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ucmd.ctl.private_daemon import PrivateDaemon
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _PATIENCE_SECONDS = 120
 

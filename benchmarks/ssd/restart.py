@@ -12,8 +12,8 @@ from benchmarks.prompts import fresh_keys
 from benchmarks.report import print_table, verdict, wants_quick_run
 from benchmarks.ssd.host import daemon_with, flush, wait_for
 from ucmd import Client
-from ucmd.ipc import control
 from ucmd.ipc.text import format_size
+from ucmd.ipc.wire import control
 
 _PROMPT_KEYS = 250
 

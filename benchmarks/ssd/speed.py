@@ -18,8 +18,8 @@ from benchmarks.report import print_table, wants_quick_run
 from benchmarks.ssd.host import daemon_with, flush, wait_for
 from ucmd import Client
 from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
-from ucmd.ipc import control
 from ucmd.ipc.text import format_size
+from ucmd.ipc.wire import control
 
 _BLOCK_BYTES = 2 << 20, 64 << 10
 _MIXED_BYTES = 36 << 10, 192 << 10, 360 << 10, 2 << 20

@@ -13,7 +13,7 @@ from benchmarks.stores.own_clients import OwnClient, forget_files
 from support import stores
 from ucmd.ctl.bench.workload import PIECES, Words, Worker, Workload
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _WARM_UP_PASSES = 1
 

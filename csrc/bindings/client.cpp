@@ -1,7 +1,7 @@
 #include "bindings/arguments.h"
 #include "client/cpu_copier.h"
-#include "client/lane.h"
 #include "client/packed_copier.h"
+#include "client/transfer_queue.h"
 
 namespace ucmd::bindings {
 namespace {
@@ -297,24 +297,26 @@ void bind_transfers(nb::module_& module) {
   module.def("packed_copier",
              [](nb::callable move) { return Handle<Copier>{packed_copier(std::move(move))}; });
 
-  nb::class_<Lane>(module, "Lane")
+  nb::class_<TransferQueue>(module, "TransferQueue")
       .def("__init__",
-           [](Lane* self, const Handle<Copier>& copier) { new (self) Lane(copier.shared); })
+           [](TransferQueue* self, const Handle<Copier>& copier) {
+             new (self) TransferQueue(copier.shared);
+           })
       .def("submit",
-           [](Lane& self, const Self& transfer, const Handle<Session>& session, Gate gate,
+           [](TransferQueue& self, const Self& transfer, const Handle<Session>& session, Gate gate,
               uint64_t ticket) {
              transfer->route(session.shared, gate);
              self.submit(transfer.shared, ticket);
            })
       .def("take_ended",
-           [](Lane& self) {
+           [](TransferQueue& self) {
              std::vector<std::tuple<uint64_t, int, std::string>> ended;
              for (auto& [ticket, fault, detail] : self.take_ended()) {
                ended.emplace_back(ticket, static_cast<int>(fault), std::move(detail));
              }
              return ended;
            })
-      .def("close", &Lane::close, WithoutGil());
+      .def("close", &TransferQueue::close, WithoutGil());
 }
 
 }  // namespace

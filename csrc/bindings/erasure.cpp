@@ -23,9 +23,9 @@ class ErasureSteps {
   }
 
   std::vector<AttachmentId> holders() {
-    auto is_dirty = [&](const Stake::Pin& pin) { return erasure_->is_dirty(pin.entry); };
+    auto is_dirty = [&](const Lease::Pin& pin) { return erasure_->is_dirty(pin.entry); };
     auto pins_dirty_pages = [&](const auto& grant) {
-      return std::ranges::any_of(grant.second.stakes[0].pins, is_dirty);
+      return std::ranges::any_of(grant.second.leases[0].pins, is_dirty);
     };
     return server_.with_cache([&](Cache& cache) {
       std::vector<AttachmentId> ids;

@@ -16,7 +16,7 @@ constexpr size_t kMaxGrants = 256;
 uint64_t Attachment::pinned_bytes(Place place) const {
   uint64_t bytes = 0;
   for (const auto& [grant_id, grant] : grants) {
-    for (const Stake& stake : grant.stakes) bytes += stake.place == place ? stake.pinned_bytes : 0;
+    for (const Lease& lease : grant.leases) bytes += lease.place == place ? lease.pinned_bytes : 0;
   }
   return bytes;
 }
@@ -224,7 +224,7 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   const bool durable = storing && request.flags & kDurable;
   if (durable && tiering_ && tiering_->writer.overloaded()) return {Verdict::kPending};
 
-  std::vector<Stake> reachable{{&dram(), kDram, client.owner}};
+  std::vector<Lease> reachable{{&dram(), kDram, client.owner}};
   for (uint32_t pools = request.readable_pools & serving_pools_; pools != 0; pools &= pools - 1) {
     const Place place = std::countr_zero(pools);
     const auto at = place == request.home_pool ? reachable.begin() + 1 : reachable.end();
@@ -264,7 +264,7 @@ Reply Cache::grant(Attachment& client, const Request& request, std::span<const H
   const Reply reply{verdict, grant.count};
   if (grant.count > 0) {
     // Other shards may have yet to load, so no one shard's transfer uses a hold up.
-    if (groups[0].shard_bytes.size() == 1) holds_.transferred(client.id, grant.stakes[0].claims);
+    if (groups[0].shard_bytes.size() == 1) holds_.transferred(client.id, grant.leases[0].claims);
     next_stale_grant_ = std::min(next_stale_grant_, grant.deadline);
     client.grants.emplace(request.id, std::move(grant));
   }
@@ -279,7 +279,7 @@ Verdict Cache::consult_tiering(const Chain& chain, const Grant& grant, Verdict v
     pending = grant.durable && grant.count < grant.admission.keys && tiering_->writer.draining() &&
               grant.block_bytes <= dram().capacity_bytes();
   } else {
-    tiering_->reader.loaded(grant.stakes[0].claims, chain.space.shards_needed[chain.group]);
+    tiering_->reader.loaded(grant.leases[0].claims, chain.space.shards_needed[chain.group]);
     pending = tiering_->read_ahead(chain, grant.count);
   }
   return verdict == Verdict::kEnd && pending ? Verdict::kPending : verdict;
@@ -303,7 +303,7 @@ Reply Cache::commit(Attachment& client, const Request& request, Time now) {
       grant.stale() ? Reply{} : Reply{.count = grant.count, .present = publish(client, grant)};
   requests_.stored(grant, now);
   if (tiering_ && grant.storing)
-    tiering_->writer.stored(grant.stakes[0].claims, grant.durable, now);
+    tiering_->writer.stored(grant.leases[0].claims, grant.durable, now);
   release(client, request.id);
   return reply;
 }
@@ -312,19 +312,19 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
   // Where another writer came first, this one's bytes must not reach a pool either.
   std::vector<bool> lost(grant.count);
   uint32_t stored = 0;
-  for (const Stake& stake : grant.stakes) {
-    for (const Stake::Pin& pin : stake.pins) {
+  for (const Lease& lease : grant.leases) {
+    for (const Lease::Pin& pin : lease.pins) {
       if (!pin.writing) {
-        if (client.counted) stake.tier->count_load();
-      } else if (stake.place != kDram) {
-        const bool serving = serving_pools_ >> stake.place & 1;
+        if (client.counted) lease.tier->count_load();
+      } else if (lease.place != kDram) {
+        const bool serving = serving_pools_ >> lease.place & 1;
         // DRAM may have been purged of the block meanwhile.
-        const bool in_dram = dram().serves(grant.stakes[0].claims[pin.position],
+        const bool in_dram = dram().serves(grant.leases[0].claims[pin.position],
                                            grant.space->spec.digest, grant.shard);
         if (serving && in_dram && !lost[pin.position]) {
-          stake.tier->publish(stake.claims[pin.position], pin.entry, 0);
+          lease.tier->publish(lease.claims[pin.position], pin.entry, 0);
         }
-      } else if (dram().publish(stake.claims[pin.position], pin.entry,
+      } else if (dram().publish(lease.claims[pin.position], pin.entry,
                                 grant.space->shards_needed[grant.group])) {
         namespaces_.entry_added(dram().entries()[pin.entry].key, &Namespace::dram);
         ++stored;
@@ -332,7 +332,7 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
         lost[pin.position] = true;
       }
     }
-    stake.tier->policy().used(stake.claims);
+    lease.tier->policy().used(lease.claims);
   }
   for (Traffic* traffic : books(client, *grant.space)) {
     traffic->stored_blocks += stored;

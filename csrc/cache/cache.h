@@ -104,8 +104,8 @@ class Cache {
     requests_.ended(space_of(client, request), request, now);
   }
   // None of these three counts as a request.
-  std::vector<Whereabouts> locate(Attachment& client, const Request& request,
-                                  std::span<const Hash> keys);
+  std::vector<BlockTier> locate(Attachment& client, const Request& request,
+                                std::span<const Hash> keys);
   Reply prefetch(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
   uint32_t pin(Attachment& client, const Request& request, std::span<const Hash> keys, Time now);
   // For each key, kInDram and kOnSsd if that tier has the block in every shard. Windows count only
@@ -168,7 +168,7 @@ class Cache {
   void start_using(Drives& drives);
   void apply_quotas(Tier& tier);
   void evict_expired(const Namespace& space, std::span<const Hash> keys);
-  Whereabouts whereabouts(const Namespace& space, size_t group, const Hash& key);
+  BlockTier tier_of(const Namespace& space, size_t group, const Hash& key);
   void count_lookup(const Hash& digest, const LookupCounts& counts);
   void record_match(Attachment& client, Namespace& space, const Request& request,
                     std::span<const Hash> keys, OpenRequest* open, Time now);

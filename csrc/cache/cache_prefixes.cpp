@@ -6,19 +6,19 @@ namespace ucmd {
 namespace {
 
 constexpr uint64_t kPrefetchedShare = 2;  // Of DRAM, for one prefix.
-constexpr size_t kMaxWishes = 4096;       // In one call.
+constexpr size_t kMaxQueuedReads = 4096;  // In one call.
 
 }  // namespace
 
-std::vector<Whereabouts> Cache::locate(Attachment& client, const Request& request,
-                                       std::span<const Hash> keys) {
+std::vector<BlockTier> Cache::locate(Attachment& client, const Request& request,
+                                     std::span<const Hash> keys) {
   const Namespace& space = space_of(client, request);
   evict_expired(space, keys);
   const size_t length = matcher_.run(space, keys, {});
-  std::vector<Whereabouts> slowest(length, Whereabouts::kHbm);
+  std::vector<BlockTier> slowest(length, BlockTier::kHbm);
   for (size_t group = 0; group < space.spec.groups.size(); ++group) {
     for (size_t at = 0; at < length; ++at) {
-      const Whereabouts found = whereabouts(space, group, keys[at]);
+      const BlockTier found = tier_of(space, group, keys[at]);
       const bool needed = at >= window_start(space.spec.groups[group], length);
       if (needed || space.spec.groups.size() == 1) slowest[at] = std::max(slowest[at], found);
     }
@@ -26,19 +26,19 @@ std::vector<Whereabouts> Cache::locate(Attachment& client, const Request& reques
   return slowest;
 }
 
-Whereabouts Cache::whereabouts(const Namespace& space, size_t group, const Hash& key) {
+BlockTier Cache::tier_of(const Namespace& space, size_t group, const Hash& key) {
   const GroupId group_id = space.first_group + group;
   if (dram().is_whole(dram().index().find(group_id, key))) {
     for (uint32_t pools = serving_pools_; pools != 0; pools &= pools - 1) {
       const Tier& pool = *tiers_[std::countr_zero(pools)];
       const uint32_t shards = pool.shards_of(pool.index().find(group_id, key), space.spec.digest);
-      if (shards == space.shards_needed[group]) return Whereabouts::kHbm;
+      if (shards == space.shards_needed[group]) return BlockTier::kHbm;
     }
-    return Whereabouts::kDram;
+    return BlockTier::kDram;
   }
   const BackendId backend = tiering_ ? tiering_->at.locate(space, group, key) : kNowhere;
-  if (backend == kNowhere) return Whereabouts::kUnneeded;
-  return Backends::is_drive(backend) ? Whereabouts::kSsd : Whereabouts::kStore;
+  if (backend == kNowhere) return BlockTier::kUnneeded;
+  return Backends::is_drive(backend) ? BlockTier::kSsd : BlockTier::kStore;
 }
 
 std::vector<uint8_t> Cache::tiers_of(const Hash& family, std::span<const Hash> keys) {
@@ -73,7 +73,7 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
   }
   // A longer prefix would evict its own head as it came.
   const uint64_t most = dram().capacity_bytes() / kPrefetchedShare / std::max(position_bytes, 1ul);
-  size_t in_dram = length, wishes = 0;
+  size_t in_dram = length, reads = 0;
   std::vector<BlockId> present;
   for (size_t group = 0; group < groups.size(); ++group) {
     const size_t first = present.size();
@@ -84,17 +84,17 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
         continue;
       }
       in_dram = space.spec.windowed() ? 0 : std::min(in_dram, at);
-      if (wishes == kMaxWishes || (at >= most && groups[group].window == 0)) break;
-      wishes += tiering_->reader.want(space, group, keys[at], at > 0 ? &keys[at - 1] : nullptr,
-                                      Reader::kPrefetch, now);
+      if (reads == kMaxQueuedReads || (at >= most && groups[group].window == 0)) break;
+      reads += tiering_->reader.want(space, group, keys[at], at > 0 ? &keys[at - 1] : nullptr,
+                                     Reader::kPrefetch, now);
     }
     dram().policy().used(std::span(present).subspan(first));
   }
   // No load will come for them, and only so much may await one.
-  if (wishes > 0) {
+  if (reads > 0) {
     for (const BlockId block : present) tiering_->reader.let_go(block);
   }
-  return {.verdict = wishes > 0 ? Verdict::kPending : Verdict::kEnd,
+  return {.verdict = reads > 0 ? Verdict::kPending : Verdict::kEnd,
           .count = static_cast<uint32_t>(in_dram),
           .present = static_cast<uint32_t>(present.size())};
 }

@@ -8,9 +8,9 @@
 namespace ucmd {
 
 // A namespace's description, taken apart. As text it is lines of compact JSON, which
-// ipc/description.py writes: the identity, an array that names its family and lists its slices, a
-// string for each name, and an object of labels. Only the identity is required, and only it is
-// hashed. This is a stored format.
+// ipc/wire/description.py writes: the identity, an array that names its family and lists its
+// slices, a string for each name, and an object of labels. Only the identity is required, and only
+// it is hashed. This is a stored format.
 struct Description {
   static constexpr size_t kMaxNames = 16;
 

@@ -39,7 +39,7 @@ uint32_t Chain::saved_by(uint32_t count) const {
   return request.first_position + count == request.transfer_keys ? request.transfer_keys : 0;
 }
 
-BlockId Stake::claim_next(const Chain& chain, BlockId found) {
+BlockId Lease::claim_next(const Chain& chain, BlockId found) {
   const Hash& key = chain.keys[claims.size()];
   BlockId block = found;
   if (block == kNone || claims.empty()) {
@@ -53,13 +53,13 @@ BlockId Stake::claim_next(const Chain& chain, BlockId found) {
   return block;
 }
 
-void Stake::pin_for_reading(uint32_t position, EntryId entry) {
+void Lease::pin_for_reading(uint32_t position, EntryId entry) {
   tier->pin(entry, owner);
   pins.push_back({position, entry, false});
   pinned_bytes += tier->padded(tier->entries()[entry].key.bytes);
 }
 
-size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
+size_t Lease::reserve(const Chain& chain, std::span<const uint32_t> positions) {
   const uint32_t bytes = chain.block_bytes();
   if (bytes > tier->capacity_bytes() || claims.empty()) return 0;
   tier->policy().offered(chain.stretch(*tier, claims), chain.hints());
@@ -85,7 +85,7 @@ size_t Stake::reserve(const Chain& chain, std::span<const uint32_t> positions) {
   return reserved;
 }
 
-void Stake::truncate(uint32_t position) {
+void Lease::truncate(uint32_t position) {
   std::erase_if(pins, [&](const Pin& pin) {
     if (pin.position < position) return false;
     pinned_bytes -= tier->padded(tier->entries()[pin.entry].key.bytes);
@@ -95,26 +95,26 @@ void Stake::truncate(uint32_t position) {
   drop_claims_from(position);
 }
 
-void Stake::drop_claims_from(size_t position) {
+void Lease::drop_claims_from(size_t position) {
   for (; claims.size() > position; claims.pop_back()) tier->unclaim(claims.back());
 }
 
 void Grant::go_stale() {
-  for (Stake& stake : stakes) stake.drop_claims();
+  for (Lease& lease : leases) lease.drop_claims();
   deadline = Time::max();
 }
 
 void Grant::truncate(uint32_t position) {
-  for (Stake& stake : stakes) stake.truncate(position);
+  for (Lease& lease : leases) lease.truncate(position);
   count = position;
 }
 
 void Grant::describe(std::vector<Placement>& placements) {
   placements.clear();
-  for (const Stake& stake : stakes) {
-    for (const Stake::Pin& pin : stake.pins) {
-      stake.tier->entries().for_each_extent(pin.entry, [&](Extent extent) {
-        placements.push_back({pin.position, stake.place, pin.writing, extent.first, extent.count});
+  for (const Lease& lease : leases) {
+    for (const Lease::Pin& pin : lease.pins) {
+      lease.tier->entries().for_each_extent(pin.entry, [&](Extent extent) {
+        placements.push_back({pin.position, lease.place, pin.writing, extent.first, extent.count});
       });
     }
   }

@@ -45,7 +45,7 @@ struct Chain {
 
 // What one grant has in one tier: a claim on each of a chain's leading blocks, and a pin on each
 // entry whose pages the client was told.
-struct Stake {
+struct Lease {
   struct Pin {
     uint32_t position;
     EntryId entry;
@@ -97,7 +97,7 @@ struct Grant {
   uint32_t saved_blocks = 0;  // How much of a prompt a load of it stands for. See saved_by.
   Time began;
   Time deadline;
-  std::vector<Stake> stakes{};  // DRAM's comes first.
+  std::vector<Lease> leases{};  // DRAM's comes first.
 
   bool stale() const { return deadline == Time::max(); }
   void go_stale();

@@ -7,10 +7,10 @@ namespace {
 
 constexpr uint64_t kGrantShare = 16;  // One grant takes at most this fraction of a tier.
 
-size_t allowed_blocks(const Attachment& client, const Stake& stake, uint64_t padded,
+size_t allowed_blocks(const Attachment& client, const Lease& lease, uint64_t padded,
                       uint64_t max_bytes) {
-  const uint64_t capacity = stake.tier->capacity_bytes();
-  const uint64_t pinned = client.pinned_bytes(stake.place);
+  const uint64_t capacity = lease.tier->capacity_bytes();
+  const uint64_t pinned = client.pinned_bytes(lease.place);
   const uint64_t share = std::max(capacity / kClientShare, padded);
   const uint64_t per_grant = std::max(std::min(capacity / kGrantShare, max_bytes), padded);
   return std::min(per_grant, share - std::min(share, pinned)) / padded;
@@ -19,24 +19,24 @@ size_t allowed_blocks(const Attachment& client, const Stake& stake, uint64_t pad
 }  // namespace
 
 GrantBuilder::GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
-                           std::vector<Stake> tiers, Grant& grant)
+                           std::vector<Lease> tiers, Grant& grant)
     : client_(client),
       chain_(chain),
       grant_(grant),
       has_home_pool_(tiers.size() > 1 && tiers[1].place == request.home_pool) {
-  grant.stakes = std::move(tiers);
-  for (const Stake& stake : grant.stakes) {
-    const uint64_t max_bytes = stake.place == kDram ? request.max_dram_bytes : UINT64_MAX;
+  grant.leases = std::move(tiers);
+  for (const Lease& lease : grant.leases) {
+    const uint64_t max_bytes = lease.place == kDram ? request.max_dram_bytes : UINT64_MAX;
     Allowance& allowance = allowances_.emplace_back(
-        Allowance{allowed_blocks(client, stake, stake.tier->padded(chain.block_bytes()), max_bytes),
+        Allowance{allowed_blocks(client, lease, lease.tier->padded(chain.block_bytes()), max_bytes),
                   std::vector<BlockId>(chain.keys.size())});
-    stake.tier->index().find_many(chain.group_id(), chain.keys, allowance.found);
+    lease.tier->index().find_many(chain.group_id(), chain.keys, allowance.found);
   }
 }
 
 // Returns false if the block is not of the request's source.
 bool GrantBuilder::find_entries(BlockId block) {
-  const Tier& dram = *grant_.stakes[0].tier;
+  const Tier& dram = *grant_.leases[0].tier;
   const Request& request = chain_.request;
   entries_.clear();
   if (request.source_shards.none()) {
@@ -53,11 +53,11 @@ bool GrantBuilder::find_entries(BlockId block) {
 }
 
 Verdict GrantBuilder::acquire() {
-  std::vector<Stake>& stakes = grant_.stakes;
-  const Tier& dram = *stakes[0].tier;
+  std::vector<Lease>& leases = grant_.leases;
+  const Tier& dram = *leases[0].tier;
   auto entry_in = [&](size_t pool, uint32_t position) {
     const BlockId block = allowances_[pool].found[position];
-    return stakes[pool].tier->entry_of(block, chain_.space.spec.digest, chain_.shard);
+    return leases[pool].tier->entry_of(block, chain_.space.spec.digest, chain_.shard);
   };
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> not_at_home;
@@ -70,19 +70,19 @@ Verdict GrantBuilder::acquire() {
       break;
     }
     size_t source = 1;
-    while (source < stakes.size() && entry_in(source, position) == kNone) ++source;
+    while (source < leases.size() && entry_in(source, position) == kNone) ++source;
     // A pool with no allowance left ends the grant, since the next one reads it faster than DRAM.
-    if (source == stakes.size() || (position == 0 && allowances_[source].blocks == 0)) source = 0;
+    if (source == leases.size() || (position == 0 && allowances_[source].blocks == 0)) source = 0;
     if (source == 0 && !find_entries(block)) {
       other_source_ = dram.is_whole(block) ? dram.key_of(block).space : chain_.space.spec.digest;
       if (position == 0) verdict = Verdict::kOtherSource;
       break;
     }
-    if (source == 0 && stakes[0].pins.empty() && chain_.request.source_shards.any()) {
+    if (source == 0 && leases[0].pins.empty() && chain_.request.source_shards.any()) {
       uint64_t padded = 0;  // It pins whole entries, however little of them it reads.
       for (const EntryId id : entries_) padded += dram.padded(dram.entries()[id].key.bytes);
       allowances_[0].blocks =
-          allowed_blocks(client_, stakes[0], padded, chain_.request.max_dram_bytes);
+          allowed_blocks(client_, leases[0], padded, chain_.request.max_dram_bytes);
     }
     if (allowances_[source].blocks == 0) {
       if (position == 0) verdict = Verdict::kBusy;
@@ -90,8 +90,8 @@ Verdict GrantBuilder::acquire() {
     }
     --allowances_[source].blocks;
     if (source > 0) entries_.assign(1, entry_in(source, position));
-    for (const EntryId entry : entries_) stakes[source].pin_for_reading(position, entry);
-    stakes[0].claim_next(chain_, block);
+    for (const EntryId entry : entries_) leases[source].pin_for_reading(position, entry);
+    leases[0].claim_next(chain_, block);
     if (has_home_pool_ && entry_in(1, position) == kNone) not_at_home.push_back(position);
   }
   grant_.count = position;
@@ -100,7 +100,7 @@ Verdict GrantBuilder::acquire() {
 }
 
 Verdict GrantBuilder::reserve(const Drives* drives) {
-  Stake& dram = grant_.stakes[0];
+  Lease& dram = grant_.leases[0];
   Verdict verdict = Verdict::kMore;
   std::vector<uint32_t> missing;
   const size_t most_missing = std::min(allowances_[0].blocks, home_allowance());
@@ -136,7 +136,7 @@ size_t GrantBuilder::home_allowance() const {
 
 // The pool takes as many of the blocks as it has room for; the transfer does not depend on it.
 void GrantBuilder::fill_home_pool(std::vector<uint32_t> positions) {
-  Stake& home = grant_.stakes[1];
+  Lease& home = grant_.leases[1];
   for (uint32_t position = 0; position < grant_.count; ++position) {
     // A store has evicted from DRAM, and so from the pool, since the pool was searched.
     home.claim_next(chain_, grant_.storing ? kNone : allowances_[1].found[position]);

@@ -10,7 +10,7 @@ class GrantBuilder {
  public:
   // `tiers` are those that the client can reach: DRAM, then the pools in order of preference.
   GrantBuilder(const Attachment& client, const Request& request, const Chain& chain,
-               std::vector<Stake> tiers, Grant& grant);
+               std::vector<Lease> tiers, Grant& grant);
 
   // A grant reads the DRAM entries of one namespace, which the request names.
   Verdict acquire();
@@ -34,7 +34,7 @@ class GrantBuilder {
   const Chain& chain_;
   Grant& grant_;
   bool has_home_pool_;
-  std::vector<Allowance> allowances_;  // One per stake.
+  std::vector<Allowance> allowances_;  // One per lease.
   std::vector<EntryId> entries_;       // Those in DRAM that the current block is read from.
   Hash other_source_;
 };

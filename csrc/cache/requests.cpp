@@ -305,12 +305,12 @@ bool Requests::reachable(const Grant& grant) const {
 }
 
 void Requests::stored(const Grant& grant, Time now) {
-  const Stake& stake = grant.stakes[0];
-  if (grant.admission.request == kNone || stake.claims.empty() || stake.pins.empty()) return;
+  const Lease& lease = grant.leases[0];
+  if (grant.admission.request == kNone || lease.claims.empty() || lease.pins.empty()) return;
   OpenRequest& request = table_[grant.admission.request];
   if (request.first_group != grant.space->first_group) return;  // It has been forgotten meanwhile.
   if (!request.essential && !has_parts(grant.space->spec)) return;  // Parent links are enough.
-  protection_.keep(request, stake.claims, grant.space->spec.groups[grant.group].window == 0, now);
+  protection_.keep(request, lease.claims, grant.space->spec.groups[grant.group].window == 0, now);
 }
 
 // The shards that have yet to come could never make this block whole, nor any block behind it.
@@ -331,7 +331,7 @@ bool Requests::begin_load(const Namespace& space, const Hash& first_key, const H
 }
 
 void Requests::loading(const Chain& chain, const Grant& grant, bool& is_request) {
-  const std::vector<BlockId>& blocks = grant.stakes[0].claims;
+  const std::vector<BlockId>& blocks = grant.leases[0].claims;
   // A load with windows has begun with a lookup of its own.
   if (!chain.in_first_shard() || blocks.empty() || chain.space.spec.windowed()) return;
   if (chain.request.first_position == 0 && chain.group == 0) {

@@ -29,7 +29,7 @@ struct CopyError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Moves bytes between an engine's tensors and granted pages. One lane's thread uses it.
+// Moves bytes between an engine's tensors and granted pages. One queue's thread uses it.
 //
 // `start` and `finish` may throw CopyError, but only once the slot's copies have stopped.
 class Copier {

@@ -10,7 +10,7 @@
 
 namespace ucmd {
 
-// Copies host tensors. The lane's thread and its helpers take tiles from one list until it is
+// Copies host tensors. The queue's thread and its helpers take tiles from one list until it is
 // empty.
 class CpuCopier final : public Copier {
  public:

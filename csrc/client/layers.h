@@ -17,7 +17,7 @@ struct LayerSpan {
   uint32_t end;
 };
 
-// How far a layer-wise load has got. Its lane writes this, and any thread reads it.
+// How far a layer-wise load has got. Its queue writes this, and any thread reads it.
 //
 // A layer is *ready* once its copies are done or, on a GPU, queued ahead of a gate.
 class LayerProgress {

@@ -34,7 +34,7 @@ class LoadHold {
   bool ended_ = false;
 };
 
-// Refreshes holds on a thread of its own, since a lane's may be inside one copy for long.
+// Refreshes holds on a thread of its own, since a queue's may be inside one copy for long.
 class HoldKeeper {
  public:
   ~HoldKeeper() { close(); }

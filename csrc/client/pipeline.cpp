@@ -52,7 +52,7 @@ Pipeline::Pipeline(std::shared_ptr<Transfer> transfer, Copier& copier)
 }
 
 size_t Pipeline::stored() const {
-  return order_.block_ids.size() == 1 ? in_place_ : legs_ ? legs_->stored() : 0;
+  return order_.block_ids.size() == 1 ? in_place_ : ranges_ ? ranges_->stored() : 0;
 }
 
 Time Pipeline::due() const {
@@ -97,7 +97,7 @@ Pipeline::Turn Pipeline::advance(const GiveWay& give_way) {
   launched_before_turn_ = launched_;
   attempt([&] {
     if (transfer_->done()) return;
-    if (!legs_ && !copier_.passed(order_.gate)) {
+    if (!ranges_ && !copier_.passed(order_.gate)) {
       turn = kPaused;
       return;
     }
@@ -105,25 +105,25 @@ Pipeline::Turn Pipeline::advance(const GiveWay& give_way) {
     if (routes) {
       follow(*routes);
     } else {
-      result_.fault = Fault::kDetached;  // Each leg then ends where it is.
+      result_.fault = Fault::kDetached;  // Each range then ends where it is.
     }
-    if (!legs_) {
+    if (!ranges_) {
       if (!routes) return;
       const bool windows = hold_ && order_.binding->space->windowed();
       const uint64_t arena_bytes = uint64_t{session_.arena().pages} * session_.page_bytes();
-      legs_.emplace(order_, windows ? hold_->take() : order_.keys.size(), arena_bytes);
+      ranges_.emplace(order_, windows ? hold_->take() : order_.keys.size(), arena_bytes);
       last_batch_ = last_progress_ = Clock::now();
     }
     while (true) {
-      if (!leg_) {
-        if (!(leg_ = legs_->next())) break;
-        next_ = in_place_ = leg_->begin;
+      if (!range_) {
+        if (!(range_ = ranges_->next())) break;
+        next_ = in_place_ = range_->begin;
       }
       if ((turn = copy(give_way)) != kEnded) return;
-      if (in_place_ < leg_->end) legs_->fell_short(in_place_);
-      leg_.reset();
+      if (in_place_ < range_->end) ranges_->fell_short(in_place_);
+      range_.reset();
     }
-    result_.count = legs_->count();
+    result_.count = ranges_->count();
   });
   return turn;
 }
@@ -137,13 +137,13 @@ Transfer::Result Pipeline::end() {
 Pipeline::Turn Pipeline::copy(const GiveWay& give_way) {
   const Time start = Clock::now();
   for (bool more = true;;) {
-    more = more && next_ < leg_->end && !transfer_->cancelled() && result_.fault == Fault::kNone;
+    more = more && next_ < range_->end && !transfer_->cancelled() && result_.fault == Fault::kNone;
     const bool giving_way = more && give_way && launched_ > launched_before_turn_ && give_way();
     Verdict verdict = Verdict::kEnd;
     const uint16_t progress = session_.progress();
     if (more && !giving_way && flights_.size() < copier_.slots()) {
       const size_t before = next_;
-      attempt([&] { verdict = launch(leg_->group, leg_->end); });
+      attempt([&] { verdict = launch(range_->group, range_->end); });
       more = verdict != Verdict::kEnd && verdict != Verdict::kUnsupported;
       reading_ahead_ |= verdict == Verdict::kPending && !order_.storing;
       if (hold_) hold_->stage = reading_ahead_ ? LoadHold::kWaiting : LoadHold::kCopying;
@@ -162,7 +162,7 @@ Pipeline::Turn Pipeline::copy(const GiveWay& give_way) {
     } else if (Clock::now() - std::max(start, last_batch_) > session_.timeout()) {
       result_.fault = Fault::kTimeout;
     } else {
-      // This client's other lanes have its whole share of the arena.
+      // This client's other queues have its whole share of the arena.
       std::this_thread::sleep_for(50us);
     }
   }

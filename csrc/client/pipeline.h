@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "client/legs.h"
+#include "client/group_ranges.h"
 #include "client/load_hold.h"
 
 namespace ucmd {
@@ -66,7 +66,7 @@ class Pipeline {
   bool take_all_grants();
   void queue_layer();
   void end_layers(Op ending);
-  // Goes on with the current leg.
+  // Goes on with the current range.
   Turn copy(const GiveWay& give_way);
   // Notes a kPending, and returns whether the transfer has any patience left.
   bool park(uint16_t progress);
@@ -91,8 +91,8 @@ class Pipeline {
   Session& session_;
   std::shared_ptr<LoadHold> hold_;
   Transfer::Result result_;
-  std::optional<Legs> legs_;  // Made once the gate has opened.
-  std::optional<Leg> leg_;
+  std::optional<GroupRanges> ranges_;  // Made once the gate has opened.
+  std::optional<GroupRange> range_;
   std::optional<bool> overwrites_itself_;
   Request request_;
   std::array<std::pair<Address, uint64_t>, kMaxPlaces> places_{};  // Start and size.

@@ -29,17 +29,17 @@ bool Pipeline::begin_layers() {
 bool Pipeline::take_all_grants() {
   const size_t count = order_.keys.size();
   if (order_.binding->space->windowed() && hold_->take() < count) return false;
-  Legs legs(order_, count, 0);
-  while (const auto leg = legs.next()) {
-    for (next_ = leg->begin; next_ < leg->end;) {
-      const Channel::Answer answer = ask(leg->group, leg->end - next_);
+  GroupRanges ranges(order_, count, 0);
+  while (const auto range = ranges.next()) {
+    for (next_ = range->begin; next_ < range->end;) {
+      const Channel::Answer answer = ask(range->group, range->end - next_);
       if (answer.reply.count == 0) return false;
-      kept_grants_.push_back({request_.id, leg->group, {}});
-      place(leg->group, answer, kept_grants_.back().blocks);
+      kept_grants_.push_back({request_.id, range->group, {}});
+      place(range->group, answer, kept_grants_.back().blocks);
       next_ += answer.reply.count;
     }
   }
-  return legs.count() == count;
+  return ranges.count() == count;
 }
 
 uint32_t Pipeline::next_layer() const {

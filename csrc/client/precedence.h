@@ -6,7 +6,7 @@
 
 namespace ucmd {
 
-// Says which of a lane's waiting transfers a later one may not pass:
+// Says which of a queue's waiting transfers a later one may not pass:
 //
 // - A load follows those that write any of the same blocks of the tensors.
 // - A store follows one that has yet to store its parent, or its blocks would be unreachable.

@@ -30,7 +30,7 @@ struct MatchResult {
   uint32_t admitted;
   uint32_t longest;
   uint64_t hold;
-  std::vector<std::byte> usable;  // See Matcher::usable. For a kLocate, its Whereabouts.
+  std::vector<std::byte> usable;  // See Matcher::usable. For a kLocate, its BlockTier.
   bool pending;                   // Only with kPolling, or for a kPrefetch.
 };
 

@@ -66,7 +66,7 @@ class Transfer {
     order_.session = std::move(session);
     order_.gate = gate;
   }
-  // For the lane, which calls each once.
+  // For the queue, which calls each once.
   Order take_order() { return std::move(order_); }
   void finish(size_t count);
   // For its pipeline. The first says whether a copy may start, and the second that none is under

@@ -11,7 +11,7 @@ namespace ucmd::cuda {
 // The ways between the tensors and the arena. See the methods of Slot.
 enum class Path { kBounced, kStaged, kDma, kKernel };
 
-// The path for batches from each size on, by ascending size. ipc/cuda/paths.py measures them.
+// The path for batches from each size on, by ascending size. ipc/copy/cuda/paths.py measures them.
 using PathsBySize = std::vector<std::pair<uint64_t, Path>>;
 
 // Layouts of one shape copy at much the same speed. Each member is a power of two.

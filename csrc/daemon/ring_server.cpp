@@ -255,7 +255,7 @@ ServerStats RingServer::stats() {
       if (const Tier* tier = cache_.tier(place)) stats.tiers[place] = tier->stats();
     }
     for (const auto& [id, client] : cache_.attachments()) {
-      stats.clients[id] = {client.traffic, client.pinned_bytes(kDram), client.grants.size()};
+      stats.clients[id] = {client.traffic, client.pinned_bytes(kDram)};
     }
     return stats;
   });

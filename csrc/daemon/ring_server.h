@@ -14,7 +14,6 @@ namespace ucmd {
 struct ClientStats {
   Traffic traffic;
   uint64_t held_bytes;
-  size_t grants;
 };
 
 struct ServerStats {

@@ -9,8 +9,8 @@
 namespace ucmd {
 
 // Namespaces that differ only in how they split a model over shards form a *family*. Each says so
-// in one line of its description, which ipc/slices.py writes: a JSON array of the family's digest
-// and then the numbers of each SliceRun. This is a stored format.
+// in one line of its description, which ipc/client/slices.py writes: a JSON array of the family's
+// digest and then the numbers of each SliceRun. This is a stored format.
 
 // What one shard has of some consecutive tensors of the whole model. Each tensor is split along one
 // dimension, into *heads*. The shard's part of it is `rows` rows, each with `unit` bytes of every

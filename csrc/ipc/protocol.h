@@ -72,7 +72,7 @@ enum class Op : uint32_t {
   kEnd,       // The request `id` is over, after `reply_tokens`. No reply.
   kClose,     // Ends the use of `space`, whose id may be given again. No reply. Feature: "close".
   // These take keys as a kMatch does.
-  kLocate,    // Reply: Whereabouts for each block of the longest hit.
+  kLocate,    // Reply: BlockTier for each block of the longest hit.
   kPrefetch,  // Reply: `count` in DRAM, and kPending while more is coming, as `present` grows.
   kPin,       // For `pin_milliseconds`, or with 0 no longer. Reply: `count` pinned, or pins ended.
   kSlices,    // Reply: the packed NamespaceSpec of `source`, described only by its family's line.
@@ -130,7 +130,7 @@ struct Request {
 };
 
 // Fastest first. The last is for a block before a window, which a hit does without.
-enum class Whereabouts : uint8_t { kHbm, kDram, kSsd, kStore, kUnneeded };
+enum class BlockTier : uint8_t { kHbm, kDram, kSsd, kStore, kUnneeded };
 
 enum class Verdict : uint32_t {
   kMore,         // The grant stopped at a limit on its size; ask again for the rest.

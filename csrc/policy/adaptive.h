@@ -1,15 +1,15 @@
 #pragma once
 
 #include "policy/ghosts.h"
-#include "policy/lineage.h"
+#include "policy/request_traits.h"
 
 namespace ucmd {
 
 // Learns when each kind of block comes back, and evicts the leaf with the fewest expected hits per
 // byte and unit of residence. Its clock counts requests, so the pace of traffic does not matter.
 //
-// This class follows blocks in and out of their runs. lineage.h gives a request its traits, runs.h
-// ages and ranks the runs, and reuse_model.h makes the forecast.
+// This class follows blocks in and out of their runs. request_traits.h gives a request its traits,
+// runs.h ages and ranks the runs, and reuse_model.h makes the forecast.
 class Adaptive final : public Policy {
  public:
   Adaptive(const BlockIndex& index, const PolicyLimits& limits);

@@ -14,7 +14,7 @@ namespace {
 constexpr int kRowBits = 13;
 constexpr size_t kRowWeights = 16;
 constexpr size_t kWeights = (kRowWeights << kRowBits) + kAgeBins;
-constexpr size_t kBinsPerKnot = 4;  // So they make one Quad.
+constexpr size_t kBinsPerKnot = 4;  // So they make one Float4.
 constexpr size_t kLevel = kRowWeights - 1;
 constexpr float kBinsPerPacedKnot = 2;
 
@@ -44,12 +44,12 @@ const auto kPriorLogits = [] {
 }();
 
 // How far along its curve each bin from a knot to the next lies.
-constexpr Quad kSteps{0, 0.25, 0.5, 0.75};
+constexpr Float4 kSteps{0, 0.25, 0.5, 0.75};
 
 // The places of the same bins on a paced curve, in its own knots.
-Quad paced_places(int knot, uint8_t gap) {
-  const Quad bins = (static_cast<float>(knot) + kSteps) * float{kBinsPerKnot};
-  const Quad distances = (bins + 0.5f - (gap - 0.5f) / 4) / kBinsPerPacedKnot;
+Float4 paced_places(int knot, uint8_t gap) {
+  const Float4 bins = (static_cast<float>(knot) + kSteps) * float{kBinsPerKnot};
+  const Float4 distances = (bins + 0.5f - (gap - 0.5f) / 4) / kBinsPerPacedKnot;
   return clamped(distances + float{kRowWeights / 2}, 0, kRowWeights - 1.01f);
 }
 
@@ -116,26 +116,26 @@ ReuseModel::Features ReuseModel::features_of(const Traits& traits) {
 }
 
 auto ReuseModel::sum_of_curves(const Features& features) const {
-  std::array<Quad, kRowWeights / 4> sum{};
+  std::array<Float4, kRowWeights / 4> sum{};
   for (size_t i = 0; i < features.curve_count; ++i) {
     for (size_t part = 0; part < sum.size(); ++part) {
-      sum[part] += quad_at(&weights_[features.curves[i] + 4 * part]);
+      sum[part] += float4_at(&weights_[features.curves[i] + 4 * part]);
     }
   }
   return std::bit_cast<std::array<float, kRowWeights>>(sum);
 }
 
 // For the bins from a knot to the next. `curve` is the sum of the rows of level and curve.
-inline Quad ReuseModel::chances(const Features& features, const float* curve, size_t knot) const {
+inline Float4 ReuseModel::chances(const Features& features, const float* curve, size_t knot) const {
   const size_t bin = knot * kBinsPerKnot;
-  Quad logits = quad_at(&kPriorLogits[bin]) + curve[kLevel] + curve[knot] +
-                kSteps * (curve[knot + 1] - curve[knot]);
-  for (const uint32_t row : features.fine) logits += quad_at(&weights_[row + bin]);
+  Float4 logits = float4_at(&kPriorLogits[bin]) + curve[kLevel] + curve[knot] +
+                  kSteps * (curve[knot + 1] - curve[knot]);
+  for (const uint32_t row : features.fine) logits += float4_at(&weights_[row + bin]);
   for (size_t i = 0; i < features.paced_count; ++i) {
     const float* row = &weights_[features.paced[i]];
-    const Quad places = paced_places(knot, features.gaps[i]);
-    const Quad before = quad_at(row, whole_parts(places));
-    logits += before + fractions(places) * (quad_at(row + 1, whole_parts(places)) - before);
+    const Float4 places = paced_places(knot, features.gaps[i]);
+    const Float4 before = float4_at(row, whole_parts(places));
+    logits += before + fractions(places) * (float4_at(row + 1, whole_parts(places)) - before);
   }
   return sigmoids(logits);
 }
@@ -163,13 +163,13 @@ inline void ReuseModel::train_curve(uint32_t row, size_t bin, float error, float
 
 void ReuseModel::train(const Traits& traits, size_t bin, float reused_share, float weight) {
   const Features features = features_of(traits);
-  const size_t knot = bin / kBinsPerKnot, lane = bin % kBinsPerKnot;
+  const size_t knot = bin / kBinsPerKnot, queue = bin % kBinsPerKnot;
   const float error = weight * (chance(features, bin) - reused_share);
   for (size_t i = 0; i < features.curve_count; ++i) train_curve(features.curves[i], bin, error, 1);
   for (const uint32_t row : features.fine) step(row + bin, error, kFineRate);
   for (size_t i = 0; i < features.paced_count; ++i) {
-    const Quad places = paced_places(knot, features.gaps[i]);
-    bend(features.paced[i] + whole_parts(places)[lane], fractions(places)[lane], error,
+    const Float4 places = paced_places(knot, features.gaps[i]);
+    bend(features.paced[i] + whole_parts(places)[queue], fractions(places)[queue], error,
          kPacedRates[i]);
   }
   if (traits.reply == 0 || (sampler_ += 0x9e3779b9) >> (32 - kUnknownReplySampleBits) != 0) return;
@@ -188,7 +188,7 @@ float ReuseModel::hit_rate(const Traits& traits, size_t first_bin) const {
   const Features features = features_of(traits);
   const auto curve = sum_of_curves(features);
   const size_t end = std::min(first_bin + kHorizonBins, kAgeBins);
-  std::array<Quad, kAgeBins / kBinsPerKnot> forecast;
+  std::array<Float4, kAgeBins / kBinsPerKnot> forecast;
   for (size_t knot = first_bin / kBinsPerKnot; knot * kBinsPerKnot < end; ++knot) {
     forecast[knot] = chances(features, curve.data(), knot);
   }

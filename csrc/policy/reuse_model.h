@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "policy/quad.h"
+#include "policy/float4.h"
 
 namespace ucmd {
 
@@ -61,7 +61,7 @@ class ReuseModel {
 
   static Features features_of(const Traits& traits);
   auto sum_of_curves(const Features& features) const;
-  Quad chances(const Features& features, const float* curve, size_t knot) const;
+  Float4 chances(const Features& features, const float* curve, size_t knot) const;
   float chance(const Features& features, size_t bin) const;
   void step(size_t at, float gradient, float rate);
   void bend(size_t knot, float along, float error, float rate);

@@ -7,7 +7,7 @@ using namespace std::chrono_literals;
 
 constexpr uint64_t kPrefetchShare = 4;       // Of DRAM.
 constexpr size_t kMaxFreshBlocks = 1 << 15;  // They are swept in one go.
-constexpr size_t kWishesPerStep = 1024;
+constexpr size_t kReadsPerStep = 1024;
 constexpr size_t kMarksPerStep = 1 << 15;
 constexpr Duration kFirstRetry = 10ms;  // It doubles, so all the tries take a third of a second.
 constexpr uint8_t kMaxTries = 6;
@@ -31,11 +31,11 @@ bool Reader::want(const Namespace& space, size_t group, const Hash& key, const H
       dram_.claim(group_id, key, space.spec.groups[group].window ? nullptr : parent);
   if (block >= marks_.size()) marks_.resize(block + size_t{1});
   Mark& mark = marks_[block];
-  if (mark.reading == backend || mark.wished[urgency] == backend) {
+  if (mark.reading == backend || mark.queued_on[urgency] == backend) {
     dram_.unclaim(block);
   } else {
-    mark.wished[urgency] = backend;
-    queues_[backend].wishes[urgency].push_back({block, now + lifetime_});
+    mark.queued_on[urgency] = backend;
+    queues_[backend].reads[urgency].push_back({block, now + lifetime_});
   }
   return true;
 }
@@ -44,8 +44,8 @@ bool Reader::coming(BlockId block) const {
   if (block >= marks_.size()) return false;
   const Mark& mark = marks_[block];
   if (mark.reading != kNowhere) return at_.backends[mark.reading].readable;
-  return mark.wished[kDemand] != kNowhere ||
-         (mark.wished[kPrefetch] != kNowhere && fresh_bytes_ < prefetch_bytes());
+  return mark.queued_on[kDemand] != kNowhere ||
+         (mark.queued_on[kPrefetch] != kNowhere && fresh_bytes_ < prefetch_bytes());
 }
 
 void Reader::loaded(std::span<const BlockId> blocks, uint32_t shards) {
@@ -76,9 +76,9 @@ Time Reader::advance(Time now) {
   Time next = next_expiry_;
   for (const BackendId backend : at_.backends.ever_present()) {
     Queue& queue = queues_[backend];
-    const auto& [demands, prefetches] = queue.wishes;
+    const auto& [demands, prefetches] = queue.reads;
     const size_t before = demands.size() + prefetches.size();
-    // The wishes of a backend that cannot be read move to another, or end.
+    // The reads of a backend that cannot be read move to another, or end.
     if (before == 0 ||
         (at_.backends[backend].readable && !at_.backends.can_launch(backend, JobKind::kRead))) {
       continue;
@@ -99,10 +99,10 @@ Time Reader::advance(Time now) {
 void Reader::fill(RunningJob& running, Job& job, Urgency urgency, Time now) {
   Queue& queue = queues_[running.backend];
   const Backend& backend = at_.backends[running.backend];
-  std::deque<Wish>& wishes = queue.wishes[urgency];
-  for (size_t step = 0; step < kWishesPerStep && !wishes.empty() && now >= queue.retry_at; ++step) {
-    const auto [block, deadline] = wishes.front();
-    if (marks_[block].wished[urgency] == running.backend && now < deadline) {
+  std::deque<PendingRead>& reads = queue.reads[urgency];
+  for (size_t step = 0; step < kReadsPerStep && !reads.empty() && now >= queue.retry_at; ++step) {
+    const auto [block, deadline] = reads.front();
+    if (marks_[block].queued_on[urgency] == running.backend && now < deadline) {
       const uint64_t unloaded =
           fresh_bytes_ + backend.running_bytes[static_cast<size_t>(JobKind::kRead)] + running.bytes;
       const bool over_share = urgency == kPrefetch && unloaded >= prefetch_bytes();
@@ -113,9 +113,9 @@ void Reader::fill(RunningJob& running, Job& job, Urgency urgency, Time now) {
       }
     }
     Mark& mark = marks_[block];
-    if (mark.wished[urgency] == running.backend) mark.wished[urgency] = kNowhere;
+    if (mark.queued_on[urgency] == running.backend) mark.queued_on[urgency] = kNowhere;
     if (mark.reading == kNowhere) mark.failures = 0;
-    wishes.pop_front();
+    reads.pop_front();
     dram_.unclaim(block);
   }
 }
@@ -164,7 +164,7 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
         dram_.create(key, from_drive ? at_.drives->tier.entries()[from].stamp : Stamp{});
     if (copy == kNone) continue;
     at_.add_move(running, job, {copy, block, from, source});
-    marks_[block].wished.fill(kNowhere);
+    marks_[block].queued_on.fill(kNowhere);
     marks_[block].reading = running.backend;
   }
   return true;
@@ -204,7 +204,8 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
     }
   }
   for (const Move& move : job.moves) {
-    if (marks_[move.dram_block].wished[kDemand] == kNowhere) marks_[move.dram_block].failures = 0;
+    if (marks_[move.dram_block].queued_on[kDemand] == kNowhere)
+      marks_[move.dram_block].failures = 0;
     at_.end_move(move);
   }
 }
@@ -234,14 +235,14 @@ void Reader::expect_load(BlockId block, uint32_t shards, uint64_t bytes, Time no
 // An error says nothing of the bytes, so it deletes nothing.
 void Reader::retry(BackendId backend, const Move& move, Time now) {
   Mark& mark = marks_[move.dram_block];
-  if (mark.wished[kDemand] != kNowhere || !at_.backends[backend].readable) return;
+  if (mark.queued_on[kDemand] != kNowhere || !at_.backends[backend].readable) return;
   if (++mark.failures >= kMaxTries) {
     if (move.drive_entry != kNone) at_.drives->suspect(move.drive_block, now);
     return;
   }
-  mark.wished[kDemand] = backend;
+  mark.queued_on[kDemand] = backend;
   dram_.claim(move.dram_block);
-  queues_[backend].wishes[kDemand].push_front({move.dram_block, now + lifetime_});
+  queues_[backend].reads[kDemand].push_front({move.dram_block, now + lifetime_});
   queues_[backend].retry_at = now + kFirstRetry * (1 << (mark.failures - 1));
 }
 

@@ -49,16 +49,16 @@ class Reader {
   void land(const RunningJob& job, const Outcome& outcome, Time now);
 
  private:
-  struct Wish {
+  struct PendingRead {
     BlockId block;  // Claimed.
     Time deadline;
   };
   struct Queue {
-    std::array<std::deque<Wish>, 2> wishes;  // By urgency.
-    Time retry_at{};                         // After an error, or finding no room in DRAM.
+    std::array<std::deque<PendingRead>, 2> reads;  // By urgency.
+    Time retry_at{};                               // After an error, or finding no room in DRAM.
   };
   struct Mark {
-    std::array<BackendId, 2> wished{kNowhere, kNowhere};  // By urgency.
+    std::array<BackendId, 2> queued_on{kNowhere, kNowhere};  // By urgency.
     BackendId reading = kNowhere;
     uint8_t failures = 0;
   };

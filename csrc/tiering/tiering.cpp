@@ -66,11 +66,11 @@ bool Tiering::read_ahead(const Chain& chain, size_t first) {
 void Tiering::offered(const Chain& chain, size_t count) {
   if (at.backends.drives().empty() || !at.may_move(chain.space)) return;
   Tier& tier = at.drives->tier;
-  Stake stake{&tier, kDram};
-  while (stake.claims.size() < count) stake.claim_next(chain, kNone);
-  tier.policy().offered(chain.stretch(tier, stake.claims), chain.hints());
-  tier.policy().used(stake.claims);
-  stake.drop_claims();
+  Lease lease{&tier, kDram};
+  while (lease.claims.size() < count) lease.claim_next(chain, kNone);
+  tier.policy().offered(chain.stretch(tier, lease.claims), chain.hints());
+  tier.policy().used(lease.claims);
+  lease.drop_claims();
 }
 
 void Tiering::disown_purged() {

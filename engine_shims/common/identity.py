@@ -16,8 +16,8 @@ from ucmd.engine_shims.common.fingerprint import (
     in_background,
 )
 from ucmd.engine_shims.common.parts import Parts
-from ucmd.ipc.description import UNSPLIT_LABEL
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire.description import UNSPLIT_LABEL
 
 START_UP_WAIT_SECONDS = 5.0
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, field_validator
 
 from ucmd.engine_shims.common.versions import UnsupportedEngine
-from ucmd.ipc.kv_cache import LONGEST_PIN_SECONDS
+from ucmd.ipc.client.kv_cache import LONGEST_PIN_SECONDS
 from ucmd.ipc.text import parse_seconds
 
 _LONGEST_TASK_BYTES = 64

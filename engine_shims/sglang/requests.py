@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.utils import get_storage_hash_str
 from ucmd import KVCache, Match
 from ucmd.engine_shims.sglang.prompts import RecentPrompts
 from ucmd.engine_shims.sglang.settings import task_of
-from ucmd.ipc.request import Request
+from ucmd.ipc.client.request import Request
 
 
 @dataclass

@@ -23,8 +23,8 @@ from ucmd.engine_shims.sglang.identity import Identity
 from ucmd.engine_shims.sglang.owners import Owners
 from ucmd.engine_shims.sglang.settings import check_storage_settings, client_identity, setting
 from ucmd.engine_shims.sglang.surviving import Surviving
-from ucmd.ipc.description import UNSPLIT_LABEL
 from ucmd.ipc.faults import log
+from ucmd.ipc.wire.description import UNSPLIT_LABEL
 
 _SGLANGS_OPTIONS = {"backend_name", "module_path", "class_name", "interface_v1"}
 # In KV events, CPU_PINNED is HiCache's own host pool.

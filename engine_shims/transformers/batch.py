@@ -10,10 +10,10 @@ from ucmd.engine_shims.transformers.cache import CACHE_ARGUMENT, RecordingCache
 from ucmd.engine_shims.transformers.groups import Group, cache_of
 from ucmd.engine_shims.transformers.identity import Identity
 from ucmd.engine_shims.transformers.request import Prompts
-from ucmd.engine_shims.transformers.room import Room
 from ucmd.engine_shims.transformers.row import Row
 from ucmd.engine_shims.transformers.tensors import Tensors
-from ucmd.ipc.client import Client
+from ucmd.engine_shims.transformers.workspace import Workspace
+from ucmd.ipc.client.client import Client
 
 # A pass over one row reads all the weights, which costs about as much as this many more tokens.
 _PASS_TOKENS = {"cpu": 16, "cuda": 256}
@@ -97,7 +97,7 @@ class Batch:
             stored += row.store(sequence, computed)
         return stored
 
-    def prefill(self, model: Any, room: Room) -> None:
+    def prefill(self, model: Any, workspace: Workspace) -> None:
         """Makes the cache of all the columns before `self._column`."""
         try:
             for row in self.rows:
@@ -107,7 +107,7 @@ class Batch:
                 self._column = self._cheapest_column(_PASS_TOKENS[model.device.type])
             lengths = [max(self._column - padding, 0) for padding in self._prompts.padding]
             caches = [
-                row.prefill(model, length, room)
+                row.prefill(model, length, workspace)
                 for row, length in zip(self.rows, lengths, strict=True)
             ]
         finally:

@@ -16,10 +16,10 @@ from ucmd.engine_shims.transformers.beyond.technique import Technique
 from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier, Identity
 from ucmd.engine_shims.transformers.request import Prompts, plain_prompts
-from ucmd.engine_shims.transformers.room import Room
 from ucmd.engine_shims.transformers.row import LoadFailed
 from ucmd.engine_shims.transformers.tensors import bytes_per_token
-from ucmd.ipc.client import Client
+from ucmd.engine_shims.transformers.workspace import Workspace
+from ucmd.ipc.client.client import Client
 from ucmd.ipc.faults import log
 from ucmd.ipc.text import printable
 
@@ -60,7 +60,7 @@ class CachedModel:
         self._owns_client = client is None
         self._block_tokens = int(block_tokens)
         self._identifier = Identifier(model, self._client, self._block_tokens)
-        self._room = Room()
+        self._workspace = Workspace()
         self._thread = threading.local()
         self._reasons_logged: set[str] = set()
         try:
@@ -151,7 +151,7 @@ class CachedModel:
         """Frees the spare memory, and closes the client unless it was the caller's."""
         if self._owns_client:
             self._client.close()
-        self._room = Room()
+        self._workspace = Workspace()
 
     def __enter__(self) -> Self:
         return self
@@ -173,12 +173,12 @@ class CachedModel:
             context = getattr(self.model.config, "max_position_embeddings", _MAX_SPARE_BYTES)
             whole_context = context * bytes_per_token(first.samples)
             weights = sum(parameter.nbytes for parameter in self.model.parameters())
-            self._room.reserve(min(whole_context, weights // 2, _MAX_SPARE_BYTES))
+            self._workspace.reserve(min(whole_context, weights // 2, _MAX_SPARE_BYTES))
 
     def _generate_cached(
         self, batch: Batch, identity: Identity, prompts: Prompts, arguments: dict[str, Any]
     ) -> Any:
-        batch.prefill(self.model, self._room)
+        batch.prefill(self.model, self._workspace)
         if prompts.copies > 1:  # Beams change places at each step, so only the prompts are stored.
             batch.end_recording()
             self._store(batch, identity, prompts.ids)

@@ -16,8 +16,8 @@ from ucmd.engine_shims.transformers.weights import (
     model_tensors,
     write_counts,
 )
-from ucmd.ipc.client import Client
-from ucmd.ipc.kv_cache import KVCache
+from ucmd.ipc.client.client import Client
+from ucmd.ipc.client.kv_cache import KVCache
 
 _REMEMBERED_STATES = 64  # Adapters and autocast may alternate from one request to the next.
 

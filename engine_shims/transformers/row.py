@@ -11,11 +11,11 @@ from ucmd.engine_shims.transformers.checkpoints import checkpoints
 from ucmd.engine_shims.transformers.forward import advance
 from ucmd.engine_shims.transformers.groups import Group, cache_of
 from ucmd.engine_shims.transformers.identity import Identity
-from ucmd.engine_shims.transformers.room import Room
 from ucmd.engine_shims.transformers.tensors import Tensors
-from ucmd.ipc.client import Client
-from ucmd.ipc.keys import block_hashes
-from ucmd.ipc.transfer import Transfer
+from ucmd.engine_shims.transformers.workspace import Workspace
+from ucmd.ipc.client.client import Client
+from ucmd.ipc.client.keys import block_hashes
+from ucmd.ipc.client.transfer import Transfer
 
 Ids = list[int | None]
 
@@ -72,9 +72,9 @@ class Row:
     def release(self) -> None:
         self._kv.release(self._hold)
 
-    def prefill(self, model: Any, tokens: int, room: Room) -> RecordingCache:
+    def prefill(self, model: Any, tokens: int, workspace: Workspace) -> RecordingCache:
         """A cache of the first `tokens` tokens. Those that cannot be loaded are computed."""
-        cache = self._load(model.config, tokens, room)
+        cache = self._load(model.config, tokens, workspace)
         done = self.loaded_tokens
         for blocks in checkpoints(
             done // self._block, self.alone_until // self._block, self._block
@@ -135,10 +135,10 @@ class Row:
         kv = self._client.open(self._kv.namespace, tensors)
         return kv.store(keys, ids, task=self._task, decoded=decoded).wait() * self._block
 
-    def _load(self, config: Any, tokens: int, room: Room) -> RecordingCache:
+    def _load(self, config: Any, tokens: int, workspace: Workspace) -> RecordingCache:
         wanted = blocks = min(self._cached_blocks, -(-tokens // self._block))
         if blocks:
-            places = [self._place(group, blocks, room) for group in self._groups]
+            places = [self._place(group, blocks, workspace) for group in self._groups]
             views = [
                 group.as_blocks(tensors, self._block)
                 for group, (tensors, _) in zip(self._groups, places, strict=True)
@@ -165,10 +165,10 @@ class Row:
             config, self._groups, [each for each, _ in places], self.loaded_tokens, wait
         )
 
-    def _place(self, group: Group, blocks: int, room: Room) -> tuple[Tensors, Ids]:
+    def _place(self, group: Group, blocks: int, workspace: Workspace) -> tuple[Tensors, Ids]:
         """Where a group's blocks are loaded. A windowed one has room for its window alone."""
         if group.window is None:
-            return room.allocate(group.samples, len(self._ids)), [*range(blocks)]
+            return workspace.allocate(group.samples, len(self._ids)), [*range(blocks)]
         kept = min(group.window, blocks)
         return group.zeros(kept * self._block), [*[None] * (blocks - kept), *range(kept)]
 

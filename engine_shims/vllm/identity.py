@@ -19,7 +19,7 @@ from ucmd.engine_shims.common.identity import (
 from ucmd.engine_shims.vllm.messages import Shard
 from ucmd.engine_shims.vllm.parts import models_of, parts_of
 from ucmd.engine_shims.vllm.settings import log, read_options
-from ucmd.ipc.namespace import native_spec
+from ucmd.ipc.client.namespace import native_spec
 
 # The others make weights up, or take them from somewhere other than the model's files.
 _FILE_FORMATS = {

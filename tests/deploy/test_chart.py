@@ -12,9 +12,9 @@ from deploy.node import Node
 from support.daemon import eventually, run
 from support.engine import prompt
 from support.host import as_root
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.daemon.config import load_config
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 ROOT = Path(__file__).parents[2]
 HELM, CHART = ROOT / "build/helm/bin/helm", ROOT / "deploy/chart"

@@ -61,7 +61,8 @@ def _all_steps(real, pytest_arguments):
     bench = ["ucmd.ctl"] if real else ["ucmd.ctl.main"]
     size = [] if real else ["--size", "32M"]
     # On a GPU, tests/gpu/test_hardware.py has the same check of the transformers shim.
-    shim = "tests/test_transformers.py::test_two_processes_share_a_model_built_from_a_config"
+    shim = "tests/engine_shims/test_transformers.py"
+    shim += "::test_two_processes_share_a_model_built_from_a_config"
     tests = ["tests/gpu", *([] if real else [shim]), *pytest_arguments]
     return [
         Step("bench", 180, [*run, *bench, "bench", "--device", "cuda", *size]),

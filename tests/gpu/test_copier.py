@@ -11,9 +11,9 @@ from support.engine import POISON, content, prompt
 from support.gpu import GpuEngine, await_registration, capture_log, open_gpu
 from ucmd import Client
 from ucmd._native import CudaPath
-from ucmd.ipc import gpu_memory
-from ucmd.ipc.cuda import copiers, paths
-from ucmd.ipc.cuda.kernel import compile_kernel
+from ucmd.ipc.copy import gpu_memory
+from ucmd.ipc.copy.cuda import copiers, paths
+from ucmd.ipc.copy.cuda.kernel import compile_kernel
 
 PATHS = ["measured", "dma", "kernel", "staged", "bounced", "torch", "torch with no memory"]
 
@@ -61,7 +61,7 @@ def _compare_with_cpu_copier(pipe, socket, path):
     if path == "torch with no memory":
         gpu_memory.our_share = lambda free_bytes: 0
     if "torch" in path:
-        sys.modules["ucmd.ipc.cuda.access"] = None  # As if cuda-bindings were not installed.
+        sys.modules["ucmd.ipc.copy.cuda.access"] = None  # As if cuda-bindings were not installed.
     elif path in ("dma", "kernel", "staged"):
         paths.CANDIDATES = (CudaPath[path],)
     copiers.BATCH_BYTES = 256 << 10  # So that a block may need the staging buffer several times.
@@ -144,7 +144,7 @@ def test_a_transfer_follows_the_engines_stream(daemon, start_gpu_engine):
 
 def _pass_a_parked_load(pipe, socket, path):
     if path == "torch":
-        sys.modules["ucmd.ipc.cuda.access"] = None
+        sys.modules["ucmd.ipc.copy.cuda.access"] = None
     engine = GpuEngine(socket, blocks=128, registered=path != "torch")
     assert engine.store(prompt(2, 20)) == 20
     slow = engine.kv.load(prompt(1, 64), range(64))

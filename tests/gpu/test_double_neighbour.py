@@ -14,7 +14,7 @@ MIG = "MIG-18181818-1818-1818-1818-181818181818"
 
 def _serve_a_prompt(pipe, socket, native, options):
     if not native:
-        sys.modules["ucmd.ipc.cuda.access"] = None  # As if cuda-bindings were not installed.
+        sys.modules["ucmd.ipc.copy.cuda.access"] = None  # As if cuda-bindings were not installed.
     engine = GpuEngine(socket, blocks=32, block_bytes=MIB, registered=False, **options)
     counts = engine.store(prompt(1, 32)), engine.load(prompt(1, 32))
     assert counts == (32, 32), engine.log

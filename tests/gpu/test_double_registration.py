@@ -68,9 +68,9 @@ def test_the_arena_is_registered_during_the_engines_start(
 
 def _start_in_little_time(pipe, socket):
     from support.gpu import GpuEngine
-    from ucmd.ipc.cuda import mover
+    from ucmd.ipc.copy.cuda import queues
 
-    mover.START_SECONDS = 0.05
+    queues.START_SECONDS = 0.05
     engine = GpuEngine(socket, registered=False)
     log_at_start = list(engine.log)
     assert engine.store(prompt(1, 64)) == engine.load(prompt(1, 64)) == 64

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def _misuse(pipe):
-    from ucmd.ipc.cuda.driver import Device, call, cu
+    from ucmd.ipc.copy.cuda.driver import Device, call, cu
 
     for ordinal in (0, 1):
         ctypes.CDLL("libcuda.so.1").doubleAssign(ordinal)
@@ -52,7 +52,7 @@ def test_the_double_delays_work_and_rejects_misuse(start_child, violations):
 
 def _run_beside_a_busy_stream(pipe):
     from support.gpu import open_gpu
-    from ucmd.ipc.cuda.driver import Device, call, cu
+    from ucmd.ipc.copy.cuda.driver import Device, call, cu
 
     library, device = open_gpu().library, Device(0)
 

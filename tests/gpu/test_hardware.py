@@ -36,9 +36,9 @@ def test_a_killed_clients_gpu_memory_is_freed(start_with_pools, start_child):
 def _capture_while_storing(pipe, socket):
     import torch
 
-    from ucmd.ipc.cuda import mover
+    from ucmd.ipc.copy.cuda import queues
 
-    mover.START_SECONDS = 0  # So that the arena is still being registered.
+    queues.START_SECONDS = 0  # So that the arena is still being registered.
     engine = GpuEngine(socket, blocks=512, registered=False)
     keys, counter, graph = prompt(1, 512), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     engine.fill(keys, range(512))

@@ -10,7 +10,7 @@ from support.gpu import await_registration, open_gpu
 from support.splits import Model, SplitEngine, check_every_pairing
 from ucmd import Client
 from ucmd._native import CudaPath
-from ucmd.ipc.cuda import paths
+from ucmd.ipc.copy.cuda import paths
 
 SIZES = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
 
@@ -18,7 +18,7 @@ SIZES = [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)]
 def _pair_every_size(pipe, socket, path):
     gpu = open_gpu()
     if path == "torch":
-        sys.modules["ucmd.ipc.cuda.access"] = None  # As if cuda-bindings were not installed.
+        sys.modules["ucmd.ipc.copy.cuda.access"] = None  # As if cuda-bindings were not installed.
     else:
         paths.CANDIDATES = (CudaPath[path],)
     with Client(socket, timeout=30) as client:

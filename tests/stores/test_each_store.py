@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
-from test_formats import BLOCK_BYTES, BLOCKS, SAMPLES, load_compressible
 
 from support import stores
 from support.daemon import eventually, run
 from support.engine import prompt
+from support.samples import BLOCK_BYTES, BLOCKS, SAMPLES, load_compressible
 from support.splits import Model
 from support.stores import PASSWORD, await_serving, fetch_and_load, state_of
 from ucmd import Client, block_hashes

@@ -18,8 +18,8 @@ import psutil
 from support.config_file import ConfigFile
 from support.daemon import Daemon, eventually
 from support.engine import Engine, HybridEngine, prompt
-from ucmd.ipc import control
-from ucmd.ipc.keys import salt_digest
+from ucmd.ipc.client.keys import salt_digest
+from ucmd.ipc.wire import control
 
 _HANG_SECONDS = 60
 _LIFE_SECONDS = 3600

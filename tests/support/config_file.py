@@ -2,7 +2,7 @@
 
 import json
 
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 
 class ConfigFile:

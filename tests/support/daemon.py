@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from ucmd.backends.segments import NamedSegments
-from ucmd.ipc import control
+from ucmd.backends.memory.segments import NamedSegments
+from ucmd.ipc.wire import control
 
 UCMD = [sys.executable, "-m", "ucmd.daemon"]
 UCMCTL = [sys.executable, "-m", "ucmd.ctl"]

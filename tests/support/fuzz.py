@@ -22,7 +22,7 @@ from support.stores import Directory
 from ucmd import _native
 from ucmd.backends.entry import Entry
 from ucmd.backends.shared import record_format as records
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _PAGE_BYTES, _PAGES = 4096, 1024
 _EDGES = [0, 1, 255, 256, 2**15, 2**31 - 1, 2**31, 2**32 - 2, 2**32 - 1]

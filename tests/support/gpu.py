@@ -52,7 +52,7 @@ class DoubleGpu:
         return buffer
 
     def upload(self, buffer, data):
-        from ucmd.ipc.cuda.driver import call, cu
+        from ucmd.ipc.copy.cuda.driver import call, cu
 
         address, pinned = buffer.data_ptr(), self._pinned[buffer.data_ptr()]
         self._torch.bytes_at(pinned, len(data))[:] = data

@@ -7,7 +7,7 @@ import struct
 
 from support.daemon import eventually
 from ucmd import _native
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 # The layout of csrc/ipc/ring.h and protocol.h.
 RING_DATA, RING_BYTES = 256, 256 << 10

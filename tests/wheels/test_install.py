@@ -192,7 +192,7 @@ def test_only_the_package_ucmd_is_installed_and_all_of_it(installed, repository)
         for folder, _, names in os.walk(repository / "ucmd", followlinks=True)
         for name in names
     }
-    assert Path("ucmd/ipc/client.py") in sources
+    assert Path("ucmd/ipc/client/client.py") in sources
     assert Path("ucmd/systemd/ucmd.service") in sources
     assert sources <= set(files)
 

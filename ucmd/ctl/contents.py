@@ -13,9 +13,9 @@ from ucmd.ctl import names
 from ucmd.ctl.confirmation import YesFlag, confirm_removal
 from ucmd.ctl.stats_view import namespace_table, new_console, unlisted_lines
 from ucmd.ctl.status import JsonFlag, SocketOption
-from ucmd.ipc import control
-from ucmd.ipc.keys import salt_digest
+from ucmd.ipc.client.keys import salt_digest
 from ucmd.ipc.text import format_size, printable
+from ucmd.ipc.wire import control
 
 _SILENCE_SECONDS = 30.0
 _MOST_SALTS = 256

@@ -7,7 +7,7 @@ import typer
 
 from ucmd.ctl.stats_view import new_console, pin_table
 from ucmd.ctl.status import JsonFlag, SocketOption
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _ANSWER_SECONDS = 30.0
 

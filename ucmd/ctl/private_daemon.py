@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ucmd.backends.segments import NamedSegments
+from ucmd.backends.memory.segments import NamedSegments
 from ucmd.ctl.status import wait_until_serving
-from ucmd.ipc.control import DaemonUnavailable
+from ucmd.ipc.wire.control import DaemonUnavailable
 
 
 class PrivateDaemon:

@@ -7,8 +7,8 @@ import typer
 from ucmd.ctl.confirmation import YesFlag, confirm_removal
 from ucmd.ctl.contents import ask_at_length
 from ucmd.ctl.status import SocketOption
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 
 def reload(

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from ucmd.commands import seconds_option
 from ucmd.ctl.stats_view import new_console, rates, render
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 SocketOption = Annotated[
     str | None,

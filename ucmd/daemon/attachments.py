@@ -17,11 +17,11 @@ from typing import NamedTuple
 import psutil
 
 from ucmd import _native
-from ucmd.backends.arena import Arena
+from ucmd.backends.memory.arena import Arena
 from ucmd.daemon.client_locks import OWNER_BITS, ClientLock, EarlierClients
-from ucmd.ipc import control
-from ucmd.ipc.identity import PROBE, display_name, read_identity
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
+from ucmd.ipc.wire.identity import PROBE, display_name, read_identity
 
 log = logging.getLogger("ucmd")
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from ucmd import _native
-from ucmd.backends import host_memory
+from ucmd.backends.memory import host_memory
 from ucmd.daemon.config import Config
 
 _DRIVE_ENTRY_BYTES = 256  # Of the daemon's memory, while its tables grow.

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ucmd import _native
-from ucmd.backends.arena import Arena, create_arena, reopen_arena
-from ucmd.backends.arena_plan import ArenaPlan, NoRoom, StartError, check_room, plan_arena
-from ucmd.backends.segments import NamedSegments
-from ucmd.backends.table_header import NotAdoptable
+from ucmd.backends.memory.arena import Arena, create_arena, reopen_arena
+from ucmd.backends.memory.arena_plan import ArenaPlan, NoRoom, StartError, check_room, plan_arena
+from ucmd.backends.memory.segments import NamedSegments
+from ucmd.backends.memory.table_header import NotAdoptable
 from ucmd.daemon.cache_settings import cache_settings, set_quotas
 from ucmd.daemon.client_locks import EarlierClients
 from ucmd.daemon.config import Config

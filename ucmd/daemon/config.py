@@ -20,14 +20,14 @@ from pydantic import (
 )
 
 from ucmd import _native
-from ucmd.backends.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
-from ucmd.backends.numa import choose_placement
+from ucmd.backends.memory.arena_plan import HUGE_PAGE_BYTES, Backing, StartError
+from ucmd.backends.memory.numa import choose_placement
 from ucmd.backends.shared.url import StoreUrl
 from ucmd.backends.ssd.directory import DriveSpec
 from ucmd.daemon import config_values as values
 from ucmd.daemon import logs
-from ucmd.ipc.control import checked_path, own_sockets
 from ucmd.ipc.text import format_size, parse_seconds, parse_size
+from ucmd.ipc.wire.control import checked_path, own_sockets
 
 _MAX_FILE_BYTES = 1 << 20
 _SMALLEST_PAGE_BYTES = 4 << 10

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.daemon.attachments import Attachments, Peer
 from ucmd.daemon.event_feed import EventFeed
 from ucmd.daemon.maintenance import Maintenance
@@ -19,7 +19,7 @@ from ucmd.daemon.refusals import Refusals
 from ucmd.daemon.reload import Reloader
 from ucmd.daemon.report import Reporter
 from ucmd.daemon.trace_feed import TraceFeed
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 log = logging.getLogger("ucmd")
 

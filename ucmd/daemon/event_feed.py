@@ -10,8 +10,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ucmd import _native
-from ucmd.ipc import control
-from ucmd.ipc.keys import KEY_BYTES
+from ucmd.ipc.client.keys import KEY_BYTES
+from ucmd.ipc.wire import control
 
 _MOST_WATCHERS = 256
 _MOST_QUEUED_MESSAGES = 64  # For each watcher. Descriptions come round again.

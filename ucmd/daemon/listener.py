@@ -6,9 +6,9 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from ucmd.backends.arena_plan import StartError
 from ucmd.backends.locks import lock_soon
-from ucmd.ipc.control import is_squatted, own_sockets
+from ucmd.backends.memory.arena_plan import StartError
+from ucmd.ipc.wire.control import is_squatted, own_sockets
 
 BACKLOG = 512
 

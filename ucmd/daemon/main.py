@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.commands import VersionFlag, fail, new_app
 from ucmd.daemon import passwords
 from ucmd.daemon.config import Source

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from ucmd import _native
 from ucmd.daemon.backend.backend import Backend, Doomed
 from ucmd.daemon.backend.backends import Backends
-from ucmd.ipc import control
-from ucmd.ipc.keys import KEY_BYTES
+from ucmd.ipc.client.keys import KEY_BYTES
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 log = logging.getLogger("ucmd")
 

@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.daemon.latency import BUCKET_SECONDS
 from ucmd.ipc.text import printable
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ucmd import _native
 from ucmd.daemon.report import Reporter
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 
 def serve_pins(

@@ -11,8 +11,8 @@ from typing import Any
 
 from ucmd import _native
 from ucmd.daemon.child import Child, Supervisor
-from ucmd.ipc import control
 from ucmd.ipc.text import format_size, printable
+from ucmd.ipc.wire import control
 
 log = logging.getLogger("ucmd")
 

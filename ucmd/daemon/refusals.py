@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from ucmd.daemon.attachments import Peer
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 log = logging.getLogger("ucmd")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ucmd import _native
-from ucmd.backends.arena import Arena
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena import Arena
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.daemon.backend.backends import Backends
 from ucmd.daemon.backend.drive_check import check_changed_drives
 from ucmd.daemon.cache_settings import set_quotas

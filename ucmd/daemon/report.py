@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ucmd import _native
-from ucmd.backends import host_memory
-from ucmd.backends.arena import Arena
-from ucmd.backends.arena_plan import HUGE_PAGE_BYTES
+from ucmd.backends.memory import host_memory
+from ucmd.backends.memory.arena import Arena
+from ucmd.backends.memory.arena_plan import HUGE_PAGE_BYTES
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.backend.backends import Backends
 from ucmd.daemon.cache_settings import quota_name
 from ucmd.daemon.config import Config
 from ucmd.daemon.latency import describe_latency
 from ucmd.daemon.pools import HbmPools
-from ucmd.ipc.description import parse_description
+from ucmd.ipc.wire.description import parse_description
 
 _GPUS = Path("/proc/driver/nvidia/gpus")
 _MOST_NAMESPACES = 64

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from ucmd import _native
-from ucmd.backends.arena import Arena
-from ucmd.backends.arena_plan import StartError, check_lock, check_room, whole_pages
+from ucmd.backends.memory.arena import Arena
+from ucmd.backends.memory.arena_plan import StartError, check_lock, check_room, whole_pages
 from ucmd.ipc.text import format_size
 
 log = logging.getLogger("ucmd")

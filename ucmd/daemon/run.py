@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ucmd import _native
-from ucmd.backends.arena_plan import StartError
-from ucmd.backends.segments import NamedSegments
+from ucmd.backends.memory.arena_plan import StartError
+from ucmd.backends.memory.segments import NamedSegments
 from ucmd.daemon import cache_start
 from ucmd.daemon.attachments import Attachments
 from ucmd.daemon.backend.backend import Host

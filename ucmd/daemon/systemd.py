@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 
 _FIRST_PASSED_DESCRIPTOR = 3
 _EXTENSION_SECONDS = 10

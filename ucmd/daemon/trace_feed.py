@@ -5,7 +5,7 @@ import socket
 import threading
 
 from ucmd import _native
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 _BATCH_MILLISECONDS = 100
 

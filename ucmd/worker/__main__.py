@@ -15,7 +15,7 @@ from typing import Any
 import msgpack
 
 from ucmd import _native
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 from ucmd.worker import connect_to_daemon
 from ucmd.worker.job import Fatal, reason_of, view_of
 

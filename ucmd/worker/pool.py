@@ -7,8 +7,8 @@ import ctypes
 import os
 import uuid
 
-from ucmd.ipc import control
 from ucmd.ipc.text import format_size
+from ucmd.ipc.wire import control
 from ucmd.worker import connect_to_daemon
 
 
@@ -19,7 +19,7 @@ def _create_pool(gpu: str, size: int) -> tuple[control.Message, int]:
         ctypes.CDLL("libcuda.so.1")
     except OSError as error:
         raise OSError(f"pools need an NVIDIA GPU and its driver ({error})") from None
-    from ucmd.ipc.cuda.driver import CudaError, allocation_properties, call, cu, device_uuid
+    from ucmd.ipc.copy.cuda.driver import CudaError, allocation_properties, call, cu, device_uuid
 
     if cu.cuInit(0)[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         raise CudaError("there is no such GPU that the daemon sees")

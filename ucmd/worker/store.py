@@ -10,7 +10,7 @@ from ucmd.backends.entry import Entry, Stamp
 from ucmd.backends.shared.families import Families, Member, member_of
 from ucmd.backends.shared.records import open_records
 from ucmd.backends.shared.url import StoreUrl
-from ucmd.ipc.keys import KEY_BYTES
+from ucmd.ipc.client.keys import KEY_BYTES
 from ucmd.worker.job import Fatal, Outcome, unpack_places
 
 

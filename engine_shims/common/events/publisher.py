@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from ucmd import Namespace
 from ucmd.engine_shims.common.events.view import Chain, Changes, View
-from ucmd.ipc import control
+from ucmd.ipc.client.keys import BlockHashes
+from ucmd.ipc.client.namespace import family_digest
 from ucmd.ipc.faults import log
-from ucmd.ipc.keys import BlockHashes
-from ucmd.ipc.namespace import family_digest
+from ucmd.ipc.wire import control
 
 _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.02
 _PATIENCE_SECONDS = 5

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from ucmd.engine_shims.common.layer_kv import Attend, LayerKV
 from ucmd.engine_shims.common.rotation import Rotation
-from ucmd.engine_shims.transformers.beyond.twin import shallow, with_attention
+from ucmd.engine_shims.transformers.beyond.shallow_copy import shallow, with_attention
 from ucmd.engine_shims.transformers.bypass import Bypass
 
 _IMPLEMENTATION = "ucmd"

@@ -15,7 +15,7 @@ from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.identity import Identifier
 from ucmd.engine_shims.transformers.probe import Probe
 from ucmd.engine_shims.transformers.request import plain_prompts
-from ucmd.ipc.client import Client
+from ucmd.ipc.client.client import Client
 
 _DEFAULT_NEW_TOKENS = 20  # As in transformers.
 

@@ -33,4 +33,4 @@ class Offload(Technique):
                 f"of prompt and reply, which need {least} bytes ({format_size(least)})"
             )
         kept = layers if budget >= layers * layer_bytes else (budget - least) // layer_bytes
-        return Recovering(request, lambda shelf: Streaming(request, shelf, room, kept))
+        return Recovering(request, lambda offloaded: Streaming(request, offloaded, room, kept))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ucmd.engine_shims.transformers.beyond.shelf import Lost, Shelf
+from ucmd.engine_shims.transformers.beyond.offloaded_kv import Lost, OffloadedKV
 from ucmd.engine_shims.transformers.beyond.technique import Request, Run
 from ucmd.ipc.faults import log
 
@@ -13,10 +13,10 @@ _LOSSES_ENDURED = 2  # After these, the KV stays in the process, so that the req
 
 
 class Recovering(Run):
-    def __init__(self, request: Request, start: Callable[[Shelf], Run]) -> None:
+    def __init__(self, request: Request, start: Callable[[OffloadedKV], Run]) -> None:
         self._request, self._start = request, start
         self._ids = torch.empty(0, dtype=torch.long)
-        self._attempt: tuple[Run, Shelf] | None = None
+        self._attempt: tuple[Run, OffloadedKV] | None = None
         self._losses = 0
 
     def feed(self, ids: Tensor) -> Tensor:
@@ -24,8 +24,8 @@ class Recovering(Run):
         while True:
             if self._attempt is None:
                 trusted = self._losses < _LOSSES_ENDURED and self._request.model_unchanged()
-                shelf, ids = Shelf(self._request, self._ids, trusted), self._ids
-                self._attempt = self._start(shelf), shelf
+                offloaded, ids = OffloadedKV(self._request, self._ids, trusted), self._ids
+                self._attempt = self._start(offloaded), offloaded
             try:
                 return self._attempt[0].feed(ids)
             except Lost:
@@ -35,8 +35,8 @@ class Recovering(Run):
 
     def close(self) -> None:
         if self._attempt:
-            (run, shelf), self._attempt = self._attempt, None
+            (run, offloaded), self._attempt = self._attempt, None
             run.close()
-            shelf.close()
-            in_daemon = shelf.blocks_in_daemon * self._request.block
+            offloaded.close()
+            in_daemon = offloaded.blocks_in_daemon * self._request.block
             self._request.stored_tokens = max(in_daemon - self._request.loaded_tokens, 0)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ucmd.engine_shims.common.layer_kv import LayerKV
+from ucmd.engine_shims.transformers.beyond.offloaded_kv import OffloadedKV
 from ucmd.engine_shims.transformers.beyond.recovery import Recovering
 from ucmd.engine_shims.transformers.beyond.selectors import SELECTORS, Selector
-from ucmd.engine_shims.transformers.beyond.shelf import Shelf
 from ucmd.engine_shims.transformers.beyond.sparse_layer import SparseLayer
 from ucmd.engine_shims.transformers.beyond.streaming import Streaming
 from ucmd.engine_shims.transformers.beyond.technique import Request, Run, Technique
@@ -32,7 +32,7 @@ class Sparse(Technique):
             raise ValueError(f"budget must be a share above 0 and up to 1, not {self.budget}")
 
     def start(self, request: Request) -> Run:
-        return Recovering(request, lambda shelf: _Decoding(request, shelf, self))
+        return Recovering(request, lambda offloaded: _Decoding(request, offloaded, self))
 
     def _selector(self) -> type[Selector]:
         chosen = self.selector
@@ -46,8 +46,8 @@ class Sparse(Technique):
 
 
 class _Decoding(Run):
-    def __init__(self, request: Request, shelf: Shelf, settings: Sparse) -> None:
-        self._request, self._shelf, self._settings = request, shelf, settings
+    def __init__(self, request: Request, offloaded: OffloadedKV, settings: Sparse) -> None:
+        self._request, self._offloaded, self._settings = request, offloaded, settings
         self._layers: list[SparseLayer] = []
         self._length = 0
 
@@ -55,7 +55,7 @@ class _Decoding(Run):
         start, self._length = self._length, self._length + len(ids)
         if not start:
             return self._prefill(ids)
-        self._shelf.renew()
+        self._offloaded.renew()
         decoder, position = self._request.decoder, torch.tensor([start])
         hidden = decoder.embed(ids)
         for number, layer in enumerate(self._layers):
@@ -71,11 +71,11 @@ class _Decoding(Run):
         request, budget, selector = self._request, self._settings.budget, self._settings._selector()
 
         def keep_best(number: int, kv: LayerKV, queries: Tensor) -> None:
-            layer = SparseLayer(number, self._shelf, selector(), budget, request.block)
+            layer = SparseLayer(number, self._offloaded, selector(), budget, request.block)
             layer.begin(kv, queries)
             self._layers.append(layer)
 
-        streaming = Streaming(request, self._shelf, request.whole_blocks(len(ids)))
+        streaming = Streaming(request, self._offloaded, request.whole_blocks(len(ids)))
         try:
             return streaming.feed(ids, keep_best, selector.period)
         finally:

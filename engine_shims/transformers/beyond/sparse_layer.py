@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ucmd.engine_shims.common.attention import attention
 from ucmd.engine_shims.common.layer_kv import LayerKV, tokens_of
+from ucmd.engine_shims.transformers.beyond.offloaded_kv import Fetch, OffloadedKV
 from ucmd.engine_shims.transformers.beyond.selectors import Selector
-from ucmd.engine_shims.transformers.beyond.shelf import Fetch, Shelf
 
 _LATEST_BLOCKS = 2  # These whole blocks always stay, as do the first and the unfinished one.
 _LEAST_PLACES = _LATEST_BLOCKS + 2
@@ -24,9 +24,14 @@ class SparseLayer:
     """
 
     def __init__(
-        self, number: int, shelf: Shelf, selector: Selector, budget: float, block_tokens: int
+        self,
+        number: int,
+        offloaded: OffloadedKV,
+        selector: Selector,
+        budget: float,
+        block_tokens: int,
     ) -> None:
-        self._number, self._shelf, self._selector = number, shelf, selector
+        self._number, self._offloaded, self._selector = number, offloaded, selector
         self._budget, self._size = budget, block_tokens
         self._summaries: Tensor | None = None
         self._fetch: Fetch | None = None
@@ -64,9 +69,9 @@ class SparseLayer:
             self._fetch.transfer.wait()
 
     def _finish_block(self) -> None:
-        """Shelves the last place's block, and moves it to a new place or that of the worst."""
+        """Offloads the last place's block, and moves it to a new place or that of the worst."""
         size, block, last = self._size, self._blocks, len(self._resident)
-        self._shelf.put(self._number, range(block, block + 1), self._kv, last)
+        self._offloaded.put(self._number, range(block, block + 1), self._kv, last)
         self._summarise(self._kv.keys[:, -size:])
         self._blocks, self._filled = block + 1, 0
         if last < self._capacity():
@@ -83,7 +88,7 @@ class SparseLayer:
             places = [place for place, block in enumerate(self._resident) if block not in best]
             for place, block in zip(places, wanted, strict=True):
                 self._resident[place] = block
-            self._fetch = self._shelf.fetch(self._number, wanted, self._kv, places)
+            self._fetch = self._offloaded.fetch(self._number, wanted, self._kv, places)
 
     def _capacity(self) -> int:
         """How many whole blocks stay. The unfinished one counts towards the budget too."""

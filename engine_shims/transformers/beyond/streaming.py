@@ -1,4 +1,4 @@
-"""Exact attention with few layers' KV in the engine's memory. The others rest on a shelf."""
+"""Exact attention with few layers' KV in the engine's memory. The others are in the daemon."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ucmd.engine_shims.common.attention import TILE_TOKENS
 from ucmd.engine_shims.common.layer_kv import LayerKV
-from ucmd.engine_shims.transformers.beyond.shelf import Fetch, Shelf
+from ucmd.engine_shims.transformers.beyond.offloaded_kv import Fetch, OffloadedKV
 from ucmd.engine_shims.transformers.beyond.technique import Request, Run
 
 STREAMING_BUFFERS = 2  # One layer is computed while the next arrives.
@@ -23,8 +23,8 @@ class Streaming(Run):
     once and reads none back. They pass a tile at a time, which keeps the activations small.
     """
 
-    def __init__(self, request: Request, shelf: Shelf, room: int, kept: int = 0) -> None:
-        self._request, self._shelf, self._kept = request, shelf, kept
+    def __init__(self, request: Request, offloaded: OffloadedKV, room: int, kept: int = 0) -> None:
+        self._request, self._offloaded, self._kept = request, offloaded, kept
         self._layers = request.decoder.layers
         buffers = min(kept + STREAMING_BUFFERS, len(self._layers))
         self._buffers = [request.sample.zeros(room) for _ in range(buffers)]
@@ -37,7 +37,7 @@ class Streaming(Run):
         absent = self._layers[self._kept :] if self._length else self._layers
         if not self._length:
             limit = max(len(ids) - queries_wanted, 0) // size  # Only computing gives queries.
-            self._length = request.loaded_tokens = self._shelf.find(limit) * size
+            self._length = request.loaded_tokens = self._offloaded.find(limit) * size
             ids = ids[self._length :]
         start, end = self._length, self._length + len(ids)
         for buffer in self._buffers:
@@ -47,7 +47,7 @@ class Streaming(Run):
             for coming in (layer, layer + 1):
                 if coming in absent and coming not in self._fetches and start >= size:
                     blocks = range(start // size)
-                    fetch = self._shelf.fetch(coming, blocks, self._buffer(coming), blocks)
+                    fetch = self._offloaded.fetch(coming, blocks, self._buffer(coming), blocks)
                     self._fetches[coming] = fetch
             if layer in self._fetches:
                 self._fetches.pop(layer).finish()
@@ -55,7 +55,7 @@ class Streaming(Run):
             if layer in self._tails:
                 kv[start - start % size : start] = self._tails[layer]
             queries = self._compute(layer, hidden, start, kv)
-            self._shelf.put(layer, range(start // size, end // size), kv, start // size)
+            self._offloaded.put(layer, range(start // size, end // size), kv, start // size)
             if observe:
                 observe(layer, kv[:end], queries)
             elif layer >= self._kept:
@@ -84,5 +84,5 @@ class Streaming(Run):
             rows = slice(max(end - TILE_TOKENS, 0), end)
             positions = torch.arange(start + rows.start, start + end)
             hidden[rows] = self._request.decoder.run(layer, hidden[rows], positions, attend)
-            self._shelf.renew()
+            self._offloaded.renew()
         return latest[0]

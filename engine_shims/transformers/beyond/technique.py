@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ucmd.engine_shims.common.layer_kv import LayerKV
 from ucmd.engine_shims.transformers.beyond.decoder import Decoder
-from ucmd.ipc.client import Client
-from ucmd.ipc.keys import block_hashes
-from ucmd.ipc.kv_cache import KVCache
-from ucmd.ipc.namespace import Namespace
+from ucmd.ipc.client.client import Client
+from ucmd.ipc.client.keys import block_hashes
+from ucmd.ipc.client.kv_cache import KVCache
+from ucmd.ipc.client.namespace import Namespace
 
 
 @dataclass

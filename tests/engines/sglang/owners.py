@@ -2,7 +2,7 @@
 
 from engines.sglang.models import prompt
 from support.daemon import eventually
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 
 def check_salts_pins_and_staying_out(daemon, first, second):

@@ -8,7 +8,7 @@ import torch
 from engines.sglang.models import prompt
 from support.daemon import UCMCTL, run
 from ucmd import KVCache
-from ucmd.ipc.request import Request
+from ucmd.ipc.client.request import Request
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from engines.vllm.models import save_model, tokens
 from support.config_file import ConfigFile
 from support.daemon import UCMCTL, eventually
 from ucmd.ctl.simulate.model_size import model_size
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ import weakref
 import numpy as np
 import torch
 
-from ucmd.ipc.cuda.driver import Device, call, cu, device_uuid
+from ucmd.ipc.copy.cuda.driver import Device, call, cu, device_uuid
 
 _thread = threading.local()
 _allocations = []  # (where it really is, its size, its address on the GPU)

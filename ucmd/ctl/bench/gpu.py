@@ -17,8 +17,8 @@ from ucmd import Client
 from ucmd.ctl.bench.host import BLOCK_BYTES
 from ucmd.ctl.bench.workload import PIECES, Worker, Workload, seconds_for
 from ucmd.ctl.private_daemon import private_daemon
-from ucmd.ipc import control
 from ucmd.ipc.text import format_size
+from ucmd.ipc.wire import control
 
 PASSES = 7
 _MATRIX_SIDE = 8192

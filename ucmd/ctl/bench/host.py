@@ -12,7 +12,7 @@ import numpy as np
 
 from ucmd import Client, block_hashes
 from ucmd.ctl.bench.workload import Worker, Workload, seconds_for
-from ucmd.ipc.kv_cache import KVCache
+from ucmd.ipc.client.kv_cache import KVCache
 
 LOOKUP_KEYS = (256, 2048)
 BLOCK_BYTES = (2 << 20, 64 << 10)

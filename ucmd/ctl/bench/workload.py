@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucmd.ipc.keys import block_hashes
+from ucmd.ipc.client.keys import block_hashes
 
 PIECES = 64  # K and V of 32 layers.
 _ALIGNMENT = 64  # As torch allocates.

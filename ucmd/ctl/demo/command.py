@@ -15,8 +15,8 @@ from rich.text import Text
 from ucmd.ctl.demo.messages import Answer
 from ucmd.ctl.demo.process import model_process
 from ucmd.ctl.private_daemon import PrivateDaemon
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 _MIN_TOKENS = 64
 _MAX_TOKENS = 1 << 20

@@ -15,7 +15,7 @@ from ucmd.engine_shims.transformers.bypass import Bypass
 from ucmd.engine_shims.transformers.checkpoints import checkpoints
 from ucmd.engine_shims.transformers.probe import Probe
 from ucmd.engine_shims.transformers.tensors import bytes_per_token
-from ucmd.ipc.client import Client
+from ucmd.ipc.client.client import Client
 
 _NEW_TOKENS = 16
 _BLOCK_TOKENS = 16

@@ -12,9 +12,9 @@ from rich.text import Text
 from ucmd.ctl.doctor import engines, host, namespaces
 from ucmd.ctl.doctor.finding import Finding, ok
 from ucmd.ctl.status import JsonFlag, SocketOption
-from ucmd.ipc import control
-from ucmd.ipc.identity import PROBE
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
+from ucmd.ipc.wire.identity import PROBE
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
 _PROBE_MODEL = "ucmctl-doctor"
@@ -70,7 +70,7 @@ def _round_trip(socket: str | None) -> Finding:
     """As an engine would, with one small block that is purged afterwards."""
     import numpy as np
 
-    from ucmd.ipc.client import Client
+    from ucmd.ipc.client.client import Client
 
     fix = "See the daemon's log. If clients hold all of DRAM, raise --dram or lower --hold-seconds."
     pool, keys = np.zeros((2, 64), np.uint8), [os.urandom(16)]

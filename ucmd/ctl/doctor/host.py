@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ucmd.backends import host_memory
+from ucmd.backends.memory import host_memory
 from ucmd.ctl.doctor.finding import Finding, Stats, ok, warning
 from ucmd.ipc.text import format_size
 

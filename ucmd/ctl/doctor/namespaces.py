@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ucmd.ctl.doctor.finding import Finding, Stats, warning
-from ucmd.ipc.description import UNSPLIT_LABEL
+from ucmd.ipc.wire.description import UNSPLIT_LABEL
 
 _MOST_COMPARED = 64
 _MOST_PARTS = 5

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ucmd import _native
-from ucmd.backends import host_memory
+from ucmd.backends.memory import host_memory
 from ucmd.ctl.simulate.conventions import (
     MOONCAKE_BLOCK_TOKENS,
     BlockLengths,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ucmd.ipc.keys import BlockHashes
+from ucmd.ipc.client.keys import BlockHashes
 
 Note = dict[str, Any]
 

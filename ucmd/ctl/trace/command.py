@@ -19,8 +19,8 @@ from rich.console import Console
 from ucmd.ctl.output import ForceFlag, create
 from ucmd.ctl.status import SocketOption
 from ucmd.ctl.trace.assembler import Assembler, Request
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 _ANSWER_SECONDS = 10.0
 _MAX_UNIQUE_BLOCKS = 10_000_000  # Numbering them takes this process about 2 GB.

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ucmd import _native
-from ucmd.backends.arena import Arena
+from ucmd.backends.memory.arena import Arena
 from ucmd.daemon.backend.health import Health
 from ucmd.daemon.backend.jobs import Jobs, Refused
 from ucmd.daemon.child import Child, Supervisor
 from ucmd.daemon.client_locks import ClientLock
-from ucmd.ipc import control
+from ucmd.ipc.wire import control
 
 POLL_SECONDS = 0.002
 STALL_SECONDS = 3.0

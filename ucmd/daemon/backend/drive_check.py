@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ucmd.backends.arena_plan import StartError
+from ucmd.backends.memory.arena_plan import StartError
 from ucmd.backends.ssd.directory import DriveRefused, DriveSpec, check_shrinkage, lock_directory
 
 _ANSWER_SECONDS = 3.0

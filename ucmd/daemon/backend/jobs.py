@@ -13,8 +13,8 @@ from typing import Any
 import msgpack
 
 from ucmd.daemon.child import Child
-from ucmd.ipc import control
 from ucmd.ipc.text import printable
+from ucmd.ipc.wire import control
 
 log = logging.getLogger("ucmd")
 

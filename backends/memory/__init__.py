@@ -1,0 +1,1 @@
+"""The DRAM arena, and the files and memory behind it."""

@@ -1,0 +1,1 @@
+"""The client that engines use. `ucmd` exports its public names."""

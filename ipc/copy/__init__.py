@@ -1,0 +1,1 @@
+"""Copies between an engine's tensors and the arena, on each kind of device."""
