@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support import manual
 from support.daemon import eventually, run, stop_process
 from support.engine import POISON, Pool, prompt
 from support.host import refusal
@@ -330,8 +331,7 @@ def test_a_missing_directory_is_named_once_and_joins_when_it_appears(start_daemo
 
 
 def test_the_manuals_own_store_works_through_an_entry_point(start_daemon, start_engine, directory):
-    manual = (Path(__file__).parents[2] / "docs/stores.md").read_text()
-    (directory / "sqlite_store.py").write_text(manual.split("```python\n")[-1].split("```")[0])
+    (directory / "sqlite_store.py").write_text(manual.snippets("docs/stores.md", "python")[0])
     (metadata := directory / "sqlite_store-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: sqlite-store\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[ucmd.stores]\nsqlite = sqlite_store:SqliteStore\n")

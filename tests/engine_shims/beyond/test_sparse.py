@@ -1,12 +1,10 @@
 """Sparse attention with offload, against a real daemon."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
 from beyond.helpers import LiveTensors, exact, kv_bytes, replayed, with_attention
+from support import manual
 from support.tiny_model import TOLERANCE, checked, distance, generate, logits, prompt, tiny_model
 from ucmd.engine_shims.transformers import CachedModel, Offload, Selector, Sparse
 from ucmd.engine_shims.transformers.beyond.selectors import SELECTORS
@@ -14,10 +12,7 @@ from ucmd.engine_shims.transformers.beyond.sparse_layer import SparseLayer
 
 
 def documented_selector():
-    page = (Path(__file__).parents[3] / "docs/beyond.md").read_text()
-    (code,) = (
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "(Selector)" in code
-    )
+    code = manual.snippets("docs/beyond.md", "python")[-1]
     names = {}
     exec(code, names)
     return names["Bounds"]

@@ -1,0 +1,36 @@
+"""Reads the README, the changelog and the pages in docs/."""
+
+import re
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def _tokens(page):
+    return MarkdownIt().enable("table").parse((ROOT / page).read_text())
+
+
+def _spans(page, kind):
+    return [span for token in _tokens(page) for span in token.children or () if span.type == kind]
+
+
+def snippets(page, language):
+    return [t.content for t in _tokens(page) if t.type == "fence" and t.info == language]
+
+
+def inline_code(page):
+    return [span.content for span in _spans(page, "code_inline")]
+
+
+def links(page):
+    return [span.attrs["href"] for span in _spans(page, "link_open")]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    tokens = _tokens(page)
+    titles = [tokens[i + 1].content for i, t in enumerate(tokens) if t.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
