@@ -432,9 +432,18 @@ def test_a_layer_is_computed_before_the_next_is_waited_for(cached, daemon, monke
         events.append(index)
         return wait_layer(transfer, index)
 
+    class Watch(torch.overrides.TorchFunctionMode):
+        """Sees the first layer's last step. A forward hook would make the shim bypass the cache."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[1] is last_weight:
+                events.append("computed")
+            return function(*args, **kwargs or {})
+
+    last_weight = cached.model.model.layers[0].mlp.down_proj.weight
     monkeypatch.setattr(Transfer, "wait_layer", record)
-    cached.model.model.layers[0].mlp.register_forward_hook(lambda *_: events.append("computed"))
-    assert checked(cached, prompt(60)) == Reuse(32, 0)
+    with Watch():
+        assert checked(cached, prompt(60)) == Reuse(32, 0)
     assert events[events.index(0) :][:4] == [0, 1, "computed", 2]
 
 
