@@ -30,7 +30,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from engines.vllm.engine import connector
 from ucmd.engine_shims.vllm import connector as our_connector
-from ucmd.engine_shims.vllm import ranks, watch
+from ucmd.engine_shims.vllm import ranks, splits, watch
 
 BLOCKS = 400
 
@@ -152,14 +152,18 @@ class SimulatedEngine:
             rank = world.rank_in_group % self._decode_ranks
             return SimpleNamespace(rank_in_group=rank, world_size=self._decode_ranks)
 
+        def tensor_rank():
+            return decode_group().rank_in_group
+
         with (
             mock.patch.multiple(
                 ranks,
                 get_world_group=lambda: world,
                 get_pp_group=lambda: _Group(1),
                 get_dcp_group=decode_group,
-                get_tensor_model_parallel_rank=lambda: decode_group().rank_in_group,
+                get_tensor_model_parallel_rank=tensor_rank,
             ),
+            mock.patch.object(splits, "get_tensor_model_parallel_rank", tensor_rank),
             mock.patch("torch.distributed.all_gather_object", world.all_gather_object),
             mock.patch.object(watch, "loaded_models", return_value=[model]),
             mock.patch.object(
