@@ -35,6 +35,15 @@ def record(directory, cleanups):
     return start
 
 
+def test_the_splits_of_a_model_are_recorded_as_one(daemon, start_split, record):
+    end, keys = record(daemon), prompt(1, 4)
+    start_split(daemon, 1, 1).store(keys)
+    assert start_split(daemon, 2, 1).peek(keys) == 4
+    stored, found = end()
+    assert stored["hash_ids"] == found["hash_ids"] == [0, 1, 2, 3]
+    assert found["input_length"] == 4 * found["block_tokens"] > 0
+
+
 def test_a_recording_is_the_traffic_and_predicts_a_larger_cache(start_daemon, record, directory):
     requests = Traffic().mixed(8)
     daemon = start_daemon(dram=128 * BLOCK_BYTES)

@@ -26,9 +26,9 @@ def install(llm):
     llm.audit = Audit()
     open_cache = Client.open
 
-    def open_audited(client, namespace, tensors=None, *shard):
+    def open_audited(client, namespace, tensors=None, *shard, **options):
         if tensors is None:
-            return open_cache(client, namespace)
+            return open_cache(client, namespace, **options)
         return _Cache(open_cache(client, namespace, tensors, *shard), tensors, llm.audit)
 
     Client.open = open_audited

@@ -175,6 +175,7 @@ def test_with_fixed_weights_only_a_reset_of_the_connector_makes_an_engine_privat
     assert engine.ask(prompt).cached == 0
 
     daemon.flush()
-    assert (daemon.dram()["blocks"], daemon.ssd()["blocks"], len(store.files())) == (4, 2, 2)
+    assert (daemon.dram()["blocks"], daemon.ssd()["blocks"]) == (4, 2)
+    assert len(store.files()) == 2 + 1  # One lists the shared namespace under its family.
     engine.kill()
     eventually(lambda: daemon.dram()["blocks"] == 2, 30)

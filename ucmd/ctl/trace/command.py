@@ -78,7 +78,7 @@ class _Recording:
         self._connection = connection
         self._output = output
         self._assembler = Assembler()
-        self._block_tokens: dict[bytes, int] = {}  # By namespace.
+        self._block_tokens: dict[bytes, int] = {}  # By family.
         self._first_seconds: float | None = None
         self._written = 0
         self.dropped = 0
@@ -122,18 +122,18 @@ class _Recording:
             self._output.write(json.dumps(self._line(request), separators=(",", ":")) + "\n")
             self._written += 1
 
-    def _learn_block_tokens(self, namespace: bytes) -> None:
-        """It stays 0 for a namespace that the daemon has already forgotten."""
-        if namespace in self._block_tokens:
+    def _learn_block_tokens(self, family: bytes) -> None:
+        """A note names its namespace's family. One that the daemon has forgotten gets 0."""
+        if family in self._block_tokens:
             return
-        self._block_tokens[namespace] = 0
+        self._block_tokens[family] = 0
         reply = control.ask(self._connection.path, "stats")
-        if all(space["digest"] != namespace.hex() for space in reply["namespaces"]):
+        if all(space["family"] != family.hex() for space in reply["namespaces"]):
             reply = control.ask(self._connection.path, "namespaces", 60)
         for space in reply["namespaces"]:
             with contextlib.suppress(ValueError, TypeError, KeyError):  # A client wrote it.
                 tokens = int(json.loads(space["description"])["block_tokens"])
-                self._block_tokens[bytes.fromhex(space["digest"])] = tokens
+                self._block_tokens[bytes.fromhex(space["family"])] = tokens
 
     def _line(self, request: Request) -> dict[str, object]:
         if self._first_seconds is None:
