@@ -28,8 +28,8 @@ def install(llm):
 
     def open_audited(client, namespace, tensors=None, *shard, **options):
         if tensors is None:
-            return open_cache(client, namespace, **options)
-        return _Cache(open_cache(client, namespace, tensors, *shard), tensors, llm.audit)
+            return open_cache(client, namespace)
+        return _Cache(open_cache(client, namespace, tensors, *shard, **options), tensors, llm.audit)
 
     Client.open = open_audited
 
