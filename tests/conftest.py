@@ -12,6 +12,7 @@ from support.daemon import Daemon
 from support.drives import Drive, NoFuse
 from support.engine import Engine
 from support.splits import SplitEngine
+from ucmd import Client
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ.pop("UCM_SOCKET", None)
@@ -47,6 +48,12 @@ def start_daemon(directory, cleanups):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def client(daemon):
+    with Client(daemon.socket, required=True) as client:
+        yield client
 
 
 @pytest.fixture

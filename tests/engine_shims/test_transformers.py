@@ -37,12 +37,6 @@ LONGROPE = {
 }
 
 
-@pytest.fixture
-def client(daemon):
-    with Client(daemon.socket, required=True) as client:
-        yield client
-
-
 @pytest.fixture(autouse=True)
 def one_thread(request, cleanups):
     """On a busy machine, a tiny model's threads spend their time waiting for each other."""

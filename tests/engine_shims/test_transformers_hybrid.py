@@ -36,12 +36,6 @@ def one_thread(cleanups):
 
 
 @pytest.fixture
-def client(daemon):
-    with Client(daemon.socket, required=True) as client:
-        yield client
-
-
-@pytest.fixture
 def cached(client):
     return lambda kind, **changes: CachedModel(model_of(kind, **changes), client)
 

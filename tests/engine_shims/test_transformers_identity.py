@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 from support.effects import check_classified, variables_read_in
 from support.namespaces import digest_in
 from support.tiny_model import checked, generate, prompt, tiny_model
-from ucmd import Client, KVCache
+from ucmd import KVCache
 from ucmd.engine_shims.transformers import CachedModel, Offload
 from ucmd.engine_shims.transformers.effects import OPTIONS, VARIABLES
 from ucmd.engine_shims.transformers.identity import Identifier
@@ -37,12 +37,6 @@ class Model(LlamaForCausalLM):
 
 FACTOR = %d
 """
-
-
-@pytest.fixture
-def client(daemon):
-    with Client(daemon.socket, required=True) as client:
-        yield client
 
 
 @pytest.fixture
