@@ -1,4 +1,4 @@
-"""Measures what the daemon costs in time, CPU and memory, and compares that with the targets."""
+"""Measures what the daemon costs in time, CPU and memory."""
 
 import contextlib
 import itertools
@@ -13,20 +13,19 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from benchmarks.processes import cpu_seconds, daemon_process
 from benchmarks.prompts import dram_stats, fresh_keys
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from ucmd import Client
 from ucmd.ctl.bench.workload import seconds_for
 from ucmd.ctl.private_daemon import private_daemon
 from ucmd.ipc.client.kv_cache import KVCache
 from ucmd.ipc.text import format_size
-from ucmd.ipc.wire import control
 
 _IDLE_CLIENTS = 8
 _SMALL_PAGE_BYTES = 4 << 10
 _PROMPT_KEYS = 250
 _LOOKUPS_PER_ROUND = 100
-_FIXED_BYTES, _BYTES_PER_ENTRY = 100e6, 200
 # The second is the worst case from 1 MB up: one byte into a page of 16 KiB.
 _BLOCK_BYTES = (1_000_000, 62 * (16 << 10) + 1, 2 << 20, 5_898_240, 10_000_019)
 
@@ -44,10 +43,6 @@ _FULL = Scale(starts=5, idle_seconds=10, entries=1_000_000, arena_bytes=1 << 30)
 _QUICK = Scale(starts=1, idle_seconds=1, entries=20_000, arena_bytes=256 << 20)
 
 
-def daemon_process(socket: Path) -> psutil.Process:
-    return psutil.Process(control.ask(socket, "ping")["pid"])
-
-
 def start_seconds() -> float:
     """From launch to the first answer, with an arena so small that allocating it is no cost."""
     start = time.perf_counter()
@@ -57,13 +52,7 @@ def start_seconds() -> float:
 
 def start_rows(scale: Scale) -> Iterator[Row]:
     seconds = statistics.median(start_seconds() for _ in range(scale.starts))
-    yield "Start, apart from the arena", f"{seconds:.2f} s", "1 s", verdict(seconds <= 1)
-
-
-def cpu_seconds(process: psutil.Process) -> float:
-    """From the scheduler's count of nanoseconds, since clock ticks are too coarse for this."""
-    tasks = Path(f"/proc/{process.pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    yield "Start, apart from the arena", f"{seconds:.2f} s"
 
 
 def small_blocks(client: Client) -> KVCache:
@@ -86,7 +75,7 @@ def idle_rows(scale: Scale) -> Iterator[Row]:
         before = cpu_seconds(daemon)
         time.sleep(scale.idle_seconds)
         share = (cpu_seconds(daemon) - before) / scale.idle_seconds
-    yield f"Idle, {_IDLE_CLIENTS} clients", f"{share:.3%} of a core", "0.5%", verdict(share < 0.005)
+    yield f"Idle, {_IDLE_CLIENTS} clients", f"{share:.3%} of a core"
 
 
 def bytes_beside_arena(daemon: psutil.Process) -> int:
@@ -143,22 +132,13 @@ def index_rows(scale: Scale) -> Iterator[Row]:
         (few, small.full_bytes),
         (many, large.full_bytes),
     ):
-        limit = _FIXED_BYTES + _BYTES_PER_ENTRY * entries
-        work = f"Memory beside the arena, {entries:,} entries"
-        yield work, f"{used / 1e6:.0f} MB", f"{limit / 1e6:.0f} MB", verdict(used < limit)
+        yield f"Memory beside the arena, {entries:,} entries", f"{used / 1e6:.0f} MB"
     each = (large.full_bytes - small.full_bytes) / (many - few)
-    yield (
-        "Memory for each further entry",
-        f"{each:.0f} bytes",
-        f"{_BYTES_PER_ENTRY} bytes",
-        verdict(each < _BYTES_PER_ENTRY),
-    )
+    yield "Memory for each further entry", f"{each:.0f} bytes"
     fast, slow = (1e6 * float(np.median(side)) for side in zip(*rounds, strict=True))
     yield (
         f"Lookup of {_PROMPT_KEYS} keys among {many:,} entries, against {few:,}",
         f"{slow:.1f} µs / {fast:.1f} µs = {slow / fast:.2f}",
-        "2",
-        verdict(slow <= 2 * fast),
     )
 
 
@@ -174,13 +154,13 @@ def payload_rows(scale: Scale) -> Iterator[Row]:
             dram = dram_stats(socket)
         share = dram["blocks"] * block_bytes / scale.arena_bytes
         work = f"Payload of a full {format_size(scale.arena_bytes)}, {block_bytes:,}-byte blocks"
-        yield work, f"{share:.1%}", "95%", verdict(share >= 0.95)
+        yield work, f"{share:.1%}"
 
 
 def main() -> None:
     scale = _QUICK if wants_quick_run(__doc__) else _FULL
     parts = start_rows, idle_rows, index_rows, payload_rows
-    print_table(("Cost", "ucmd", "Target", "Met"), (row for part in parts for row in part(scale)))
+    print_table(("Cost", "ucmd"), (row for part in parts for row in part(scale)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import copy
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.report import print_table
 from ucmd import Client, block_hashes
 from ucmd.ctl.private_daemon import private_daemon
 from ucmd.engine_shims.transformers import CachedModel
@@ -28,7 +28,7 @@ from ucmd.engine_shims.transformers.identity import Identifier
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHED_TOKENS, NEW_TOKENS, BLOCK_TOKENS = 4096, 16, 16
-MIN_SPEEDUP, MAX_SLOWDOWN, TOLERANCE = 20, 1.25, 1e-4
+TOLERANCE = 1e-4
 RESIDENT_REPEATS = 3
 
 Result = TypeVar("Result")
@@ -111,32 +111,20 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result
         return pool.submit(function, *arguments).result()
 
 
-def report(cold: Run, readers: list[tuple[Run, float]], control: Run) -> bool:
-    """Prints the figures, and returns whether they meet every target."""
+def report(cold: Run, readers: list[tuple[Run, float]], control: Run) -> None:
     shared, resident = [run.seconds for run, _ in readers], [seconds for _, seconds in readers]
-    print("| First token | Median, s | Each process, s |\n|---|---|---|")
     rows = {"Cold": [cold.seconds], "Through ucmd": shared, "Cache in the process": resident}
-    for name, times in rows.items():
-        each = ", ".join(f"{seconds:.3f}" for seconds in times)
-        print(f"| {name} | {statistics.median(times):.3f} | {each} |")
-    speedup = cold.seconds / statistics.median(shared)
-    slowdown = statistics.median(shared) / statistics.median(resident)
-    error, zeroed = (np.abs(run.logits - cold.logits).max() for run in (readers[0][0], control))
-    checks = [
-        ("Cold / ucmd", f"{speedup:.1f}", f"at least {MIN_SPEEDUP}", speedup >= MIN_SPEEDUP),
+    print_table(
+        ["First token", "Median, s", "Each process, s"],
         (
-            "ucmd / in process",
-            f"{slowdown:.2f}",
-            f"at most {MAX_SLOWDOWN}",
-            slowdown <= MAX_SLOWDOWN,
+            [name, f"{statistics.median(times):.3f}", ", ".join(f"{each:.3f}" for each in times)]
+            for name, times in rows.items()
         ),
-        ("Largest logit error", f"{error:.1e}", f"at most {TOLERANCE}", error <= TOLERANCE),
-        ("The same, zeroed blocks", f"{zeroed:.1f}", f"over {TOLERANCE}", zeroed > TOLERANCE),
-    ]
-    print("\n| Check | Result | Target | Met |\n|---|---|---|---|")
-    for name, result, target, met in checks:
-        print(f"| {name} | {result} | {target} | {'yes' if met else 'NO'} |")
-    return all(met for *_, met in checks)
+    )
+    error, zeroed = (np.abs(run.logits - cold.logits).max() for run in (readers[0][0], control))
+    print(f"The largest logit error is {error:.1e}, and {zeroed:.1f} with zeroed blocks.")
+    if not error <= TOLERANCE < zeroed:
+        raise AssertionError(f"only zeroed blocks should move a logit by over {TOLERANCE}")
 
 
 def main() -> None:
@@ -154,7 +142,7 @@ def main() -> None:
             for ending in range(options.readers)
         ]
         control = in_fresh_process(zeroed_control, socket, options.device)
-    sys.exit(0 if report(cold, readers, control) else 1)
+    report(cold, readers, control)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,6 @@ def wants_quick_run(description: str | None) -> bool:
     return bool(parser.parse_args().quick)
 
 
-def verdict(met: bool) -> str:
-    """A missed target is printed, and never changes the exit status."""
-    return "yes" if met else "**no**"
-
-
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Prints each row as soon as it has been measured."""
     print("|", " | ".join(headings), "|")

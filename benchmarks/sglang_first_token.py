@@ -13,11 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 from engines.sglang.server import Server
 
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from ucmd.ctl.private_daemon import private_daemon
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_SLOWDOWN = 1.15
 # The Triton backend is interpreted on a CPU, and would hide any cost of the cache.
 _FLAGS = "--page-size", 64, "--attention-backend", "torch_native", "--max-total-tokens", 8192
 
@@ -56,7 +55,7 @@ def main() -> None:
         ),
     )
     ratio = statistics.median(shared) / statistics.median(own)
-    print(f"ucmd / own tree: {ratio:.2f}. At most {MAX_SLOWDOWN}: {verdict(ratio <= MAX_SLOWDOWN)}")
+    print(f"ucmd / own tree: {ratio:.2f}")
 
 
 if __name__ == "__main__":

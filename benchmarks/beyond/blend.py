@@ -7,8 +7,6 @@ import torch
 from benchmarks.beyond.rig import (
     CHAPTERS,
     Rig,
-    at_least,
-    at_most,
     exactness,
     first_token,
     follow,
@@ -18,7 +16,6 @@ from benchmarks.beyond.rig import (
 from benchmarks.report import print_table, wants_quick_run
 from ucmd.engine_shims.transformers import Blend
 
-MIN_SPEEDUP, MAX_KL_RATIO = 3, 0.5
 ORDERS = ((3, 0, 5, 1, 4, 2), (5, 2, 1, 4, 0, 3))
 SUFFIX_TOKENS = 16
 
@@ -63,12 +60,12 @@ def main() -> None:
     )
     full_seconds, seconds, ours, theirs = map(statistics.mean, zip(*rows, strict=True))
     print_table(
-        ["CacheBlend", "Result", "Target", "Met"],
+        ["CacheBlend", "Result"],
         [
-            at_least("First token, full / blend", full_seconds / seconds, MIN_SPEEDUP),
-            at_most("KL, blend / no recomputation", ours / theirs, MAX_KL_RATIO),
+            ["First token, full / blend", f"{full_seconds / seconds:.2f}"],
+            ["KL, blend / no recomputation", f"{ours / theirs:.2f}"],
             exactness("Logit error, all recomputed", recomputed, logits),
-            ["First token, nothing cached / full", f"{cold_seconds / full_seconds:.2f}", "", ""],
+            ["First token, nothing cached / full", f"{cold_seconds / full_seconds:.2f}"],
         ],
     )
 

@@ -6,11 +6,9 @@ import statistics
 import torch
 
 from benchmarks.beyond.heap import peak_growth
-from benchmarks.beyond.rig import at_most, exactness, first_token, rig
+from benchmarks.beyond.rig import exactness, first_token, rig
 from benchmarks.report import print_table, wants_quick_run
 from ucmd.engine_shims.transformers import Offload
-
-MAX_RESIDENT, MAX_SLOWDOWN = 0.25, 1.25
 
 
 def main() -> None:
@@ -43,10 +41,10 @@ def main() -> None:
     )
     theirs, ours = map(statistics.mean, times)
     print_table(
-        ["Prefill offload", "Result", "Target", "Met"],
+        ["Prefill offload", "Result"],
         [
-            at_most("Peak heap, with activations / KV", peak / kv_bytes, MAX_RESIDENT, ".1%"),
-            at_most("First token, offload / plain", ours / theirs, MAX_SLOWDOWN),
+            ["Peak heap, with activations / KV", f"{peak / kv_bytes:.1%}"],
+            ["First token, offload / plain", f"{ours / theirs:.2f}"],
             exactness("Logit error", runs[1][0][1], runs[0][0][1]),
         ],
     )

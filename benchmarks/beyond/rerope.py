@@ -1,7 +1,6 @@
 """ReRoPE: the perplexity of one passage, read at 1.5 times the training length and inside it."""
 
 from benchmarks.beyond.rig import (
-    at_most,
     exactness,
     first_token,
     follow,
@@ -11,8 +10,6 @@ from benchmarks.beyond.rig import (
 )
 from benchmarks.report import print_table, wants_quick_run
 from ucmd.engine_shims.transformers import ReRoPE
-
-MAX_PERPLEXITY_RATIO = 1.15
 
 
 def main() -> None:
@@ -49,18 +46,7 @@ def main() -> None:
             [f"ReRoPE, with {loaded} tokens loaded", str(total), f"{ours:.3f}"],
         ],
     )
-    print_table(
-        ["ReRoPE", "Result", "Target", "Met"],
-        [
-            at_most(
-                "Perplexity / inside the training length",
-                ours / inside,
-                MAX_PERPLEXITY_RATIO,
-                ".3f",
-            ),
-            check,
-        ],
-    )
+    print_table(["ReRoPE", "Result"], [check])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks.report import verdict
 from ucmd import Client
 from ucmd.ctl.private_daemon import private_daemon
 from ucmd.engine_shims.transformers import CachedModel
@@ -100,13 +99,8 @@ def perplexity(losses: list[float]) -> float:
     return float(torch.tensor(losses).mean().exp())
 
 
-def at_most(name: str, result: float, target: float, style: str = ".2f") -> list[str]:
-    return [name, f"{result:{style}}", f"at most {target:{style}}", verdict(result <= target)]
-
-
-def at_least(name: str, result: float, target: float, style: str = ".2f") -> list[str]:
-    return [name, f"{result:{style}}", f"at least {target:{style}}", verdict(result >= target)]
-
-
 def exactness(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> list[str]:
-    return at_most(name, float((ours - theirs).abs().max()), TOLERANCE, ".1e")
+    error = float((ours - theirs).abs().max())
+    if not error <= TOLERANCE:
+        raise AssertionError(f"{name}: {error:.1e}, which is over {TOLERANCE}")
+    return [name, f"{error:.1e}"]

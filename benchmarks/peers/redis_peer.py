@@ -3,7 +3,7 @@
 import contextlib
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import hiredis
@@ -30,7 +30,7 @@ def describe() -> str:
     return f"Redis {banner.partition('v=')[2].split()[0]} with hiredis {hiredis.__version__}"
 
 
-def lookup_microseconds(client: redis.Redis, count: int, paced: bool) -> float:
+def stored_lookup(client: redis.Redis, count: int) -> Callable[[], object]:
     keys = list(host.lookup_keys(count))
     client.mset(dict.fromkeys(keys, b"1"))
-    return host.median_microseconds(lambda: client.exists(*keys), count, paced)
+    return lambda: client.exists(*keys)

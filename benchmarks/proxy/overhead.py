@@ -22,7 +22,7 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from ucmd.ipc.text import format_size
 
 Post = Callable[[bytes], float]  # Returns the request's seconds.
@@ -32,7 +32,6 @@ _HEADERS = {"Content-Type": "application/json"}
 _REPLY = json.dumps({"choices": [{"message": {"role": "assistant", "content": "Yes."}}]}).encode()
 _PROMPT_BYTES = (256, 8 << 10, 128 << 10)
 _ROUND = 100
-_MOST_ADDED_MS = 2
 
 
 async def _answer(request: web.BaseRequest) -> web.Response:
@@ -115,25 +114,15 @@ def _rows(ports: tuple[int, int], rounds: int) -> Iterator[list[str]]:
                 direct, proxied = map(statistics.median, seconds.values())
                 yield [
                     *(name, format_size(size), f"{direct * 1e6:.0f}", f"{proxied * 1e6:.0f}"),
-                    f"{(added := 1000 * (proxied - direct)):.2f}",
-                    verdict(added <= _MOST_ADDED_MS),
+                    f"{1000 * (proxied - direct):.2f}",
                 ]
 
 
 def main() -> None:
     rounds = 1 if wants_quick_run(__doc__) else 30
     with _servers() as ports:
-        print_table(
-            [
-                "Client",
-                "Prompt",
-                "Direct, µs",
-                "Proxied, µs",
-                "Added, ms",
-                f"At most {_MOST_ADDED_MS}",
-            ],
-            _rows(ports, rounds),
-        )
+        headings = "Client", "Prompt", "Direct, µs", "Proxied, µs", "Added, ms"
+        print_table(headings, _rows(ports, rounds))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import print_table, verdict
+from benchmarks.report import print_table
 from ucmd import _native
 from ucmd.proxy.prompt import Prompt, read_fields, read_prompt
 from ucmd.proxy.router import Router
@@ -78,7 +78,7 @@ def _rows(path: Path, hosts: int, percent: float) -> Iterator[list[str]]:
         yield [
             *(path.name.partition(".")[0], pace, f"{baseline:.3f}", f"{ratio:.3f}"),
             f"{ratio / baseline:.2f}" if baseline else "-",
-            *(f"{busiest:.2f}", verdict(busiest <= _LOAD_BOUND)),
+            f"{busiest:.2f}",
         ]
 
 
@@ -92,7 +92,7 @@ def main() -> None:
         if not path.is_file():
             parser.error(f"there is no file {path}")
     print_table(
-        ["Trace", "Requests", "Round robin", "Router", "Gain", "Busiest host's share", "In bound"],
+        ["Trace", "Requests", "Round robin", "Router", "Gain", "Busiest host's share"],
         (row for path in options.traces for row in _rows(path, options.hosts, options.percent)),
     )
 

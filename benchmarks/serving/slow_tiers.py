@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.report import print_table, verdict
+from benchmarks.report import print_table
 from benchmarks.serving.__main__ import Benchmark, parse
 from benchmarks.serving.contenders import Cache, ucmd
 from benchmarks.serving.measure import Run, added_share
@@ -19,7 +19,6 @@ from benchmarks.serving.model import describe, save_small_llama
 from support.drives import Drive
 
 DRIVE_BYTES_PER_SECOND = 20_000_000
-MIN_SPEED = 0.95
 
 
 @contextlib.contextmanager
@@ -44,7 +43,7 @@ def _row(traffic: str, slow: Sequence[Run], plain: Sequence[Run]) -> list[str]:
         _, low, high = added_share(theirs, ours)
         result += f" (95% interval {1 + low:.1%} to {1 + high:.1%})"
     stored = sum(run.stored_bytes for run in slow) / sum(ours) / 1e6
-    return [traffic, f"{stored:.1f}", result, verdict(speed >= MIN_SPEED)]
+    return [traffic, f"{stored:.1f}", result]
 
 
 def main() -> None:
@@ -69,7 +68,7 @@ def main() -> None:
             for pair in (slow, plain) if number % 2 else (plain, slow):
                 rounds[pair].append(benchmark.measure(pair, plan))
         print_table(
-            ["Traffic", "Stored, MB/s", "Speed, against DRAM alone", f"At least {MIN_SPEED:.0%}"],
+            ["Traffic", "Stored, MB/s", "Speed, against DRAM alone"],
             [_row("Conversations", *talks), _row("Never repeats", *rounds.values())],
         )
         print(f"The drive took {drive.counts()['written_bytes'] / 1e6:,.0f} MB.")

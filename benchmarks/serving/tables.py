@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.report import print_table, verdict
+from benchmarks.report import print_table
 from benchmarks.serving.measure import Estimate, Run, added_share
 
-MAX_ADDED_CPU, MIN_HITS, MIN_THROUGHPUT = 0.02, 0.95, 0.95
 _HEADINGS = (
     *("Traffic", "Cache", "Prompt tokens hit", "Output tokens/s"),
     *("First token p50 / p99, ms", "Gap p50 / p99, ms", "CPU a request, servers + cache, ms"),
@@ -41,7 +40,7 @@ def print_results(
     print_table(_HEADINGS, rows)
     for name, result in caches.items():
         checks = *_reuse(result.conversations, unbounded), *_cost(result.rounds, token_bytes)
-        print_table([f"Check of {name}", "Result", "Target", "Met"], checks)
+        print_table([f"Check of {name}", "Result"], checks)
     if len(caches) > 1:
         headings = ["Against a rival", *caches]
         print_table(headings, zip(_RIVALRY, *map(_rivalry, caches.values()), strict=True))
@@ -72,37 +71,23 @@ def _row(traffic: str, cache: str, run: Run) -> list[str]:
 
 
 def _reuse(ours: Run, unbounded: Run) -> Iterator[list[str]]:
-    for what, of, target in ("Hits", _hits, MIN_HITS), ("Throughput", _throughput, MIN_THROUGHPUT):
+    for what, of in ("Hits", _hits), ("Throughput", _throughput):
         share = of(ours) / of(unbounded)
-        check = f"{what}, against own caches that hold everything"
-        yield [check, f"{share:.1%}", f"at least {target:.0%}", verdict(share >= target)]
+        yield [f"{what}, against own caches that hold everything", f"{share:.1%}"]
 
 
 def _cost(rounds: Sequence[Sequence[Run]], token_bytes: int) -> Iterator[list[str]]:
     ours, theirs = zip(*rounds, strict=True)
     our_cpu, their_cpu = (np.array([run.server_cpu for run in runs]) for runs in (ours, theirs))
     added = added_share(our_cpu.sum(axis=1), their_cpu.sum(axis=1))
-    unclear = added.low <= MAX_ADDED_CPU < added.high
-    yield [
-        "Servers' added CPU time when nothing repeats",
-        _interval(added),
-        f"at most {MAX_ADDED_CPU:.0%}",
-        "too noisy to tell" if unclear else verdict(added.high <= MAX_ADDED_CPU),
-    ]
+    yield ["Servers' added CPU time when nothing repeats", _interval(added)]
+    control = added_share(*their_cpu.T)
+    yield ["Control: one server with no connector against the other", _interval(control)]
     cache = sum(run.cache_cpu for run in ours) / their_cpu.sum()
+    yield ["The cache's own CPU time, against those servers'", f"{cache:.2%}"]
     stored = sum(run.stored_bytes for run in ours) / sum(map(_prompt_tokens, ours)) / token_bytes
-    for check, result in (
-        (
-            "Control: one server with no connector against the other",
-            _interval(added_share(*their_cpu.T)),
-        ),
-        ("The cache's own CPU time, against those servers'", f"{cache:.2%}"),
-        (
-            "KV that it stored meanwhile, against the prompts'",
-            f"{stored:.0%}" if stored else "not known",
-        ),
-    ):
-        yield [check, result, "", ""]
+    share = f"{stored:.0%}" if stored else "not known"
+    yield ["KV that it stored meanwhile, against the prompts'", share]
 
 
 def _hits(run: Run) -> int:

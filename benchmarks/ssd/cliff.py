@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from benchmarks.ssd.host import daemon_with
 from ucmd import Client
 from ucmd.engine_shims.transformers import CachedModel
@@ -75,25 +75,18 @@ def main() -> None:
         "An eighth in DRAM alone": (size // 8, 0),
     }
     with contextlib.ExitStack() as stack:
-        whole, tiered, small = caches = [Cache(stack, model, *each) for each in setups.values()]
+        caches = [Cache(stack, model, *each) for each in setups.values()]
         converse(caches, users, turns)
-    speed = whole.seconds / tiered.seconds
-    met = (
-        "",
-        verdict(whole.hit_ratio - tiered.hit_ratio <= 0.01 and speed >= 0.95),
-        verdict(small.hit_ratio <= whole.hit_ratio / 2),
-    )
     print_table(
-        ("Cache", "Hit ratio", "Requests a second", "Of all in DRAM", "Met"),
+        ("Cache", "Hit ratio", "Requests a second", "Of all in DRAM"),
         (
             (
                 name,
                 f"{cache.hit_ratio:.3f}",
                 f"{cache.requests / cache.seconds:.2f}",
-                f"{whole.seconds / cache.seconds:.2f}",
-                result,
+                f"{caches[0].seconds / cache.seconds:.2f}",
             )
-            for name, cache, result in zip(setups, caches, met, strict=True)
+            for name, cache in zip(setups, caches, strict=True)
         ),
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from benchmarks.prompts import fresh_keys
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from benchmarks.ssd.host import daemon_with, flush, wait_for
 from ucmd import Client
 from ucmd.ipc.text import format_size
@@ -20,9 +20,8 @@ _PROMPT_KEYS = 250
 Row = tuple[str, ...]
 
 
-def _row(work: str, since: float, limit: float) -> Row:
-    seconds = time.perf_counter() - since
-    return work, f"{seconds:.2f} s", f"{limit} s", verdict(seconds <= limit)
+def _row(work: str, since: float) -> Row:
+    return work, f"{time.perf_counter() - since:.2f} s"
 
 
 def restart_rows(blocks: int, block_bytes: int, from_ssd: bool) -> Iterator[Row]:
@@ -50,7 +49,7 @@ def restart_rows(blocks: int, block_bytes: int, from_ssd: bool) -> Iterator[Row]
         daemon.start()
         wait_for(lambda: hits(prompts[0]) and hits(prompts[-1]))
         what = f"{blocks:,} blocks of {format_size(block_bytes)}"
-        row = _row(f"{what} hit again, in {'SSD' if ssd else 'DRAM'}", started, 5 if ssd else 2)
+        row = _row(f"{what} hit again, in {'SSD' if ssd else 'DRAM'}", started)
         if not all(map(hits, prompts)):
             raise AssertionError("some blocks did not come back")
         yield row
@@ -58,13 +57,13 @@ def restart_rows(blocks: int, block_bytes: int, from_ssd: bool) -> Iterator[Row]
             used, started = psutil.disk_usage("/dev/shm").used, time.perf_counter()
             os.kill(control.ask(daemon.socket, "ping")["pid"], signal.SIGTERM)
             wait_for(lambda: psutil.disk_usage("/dev/shm").used <= used - size)
-            yield _row(f"Their {format_size(size)} are free after SIGTERM", started, 5)
+            yield _row(f"Their {format_size(size)} are free after SIGTERM", started)
 
 
 if __name__ == "__main__":
     share = 50 if wants_quick_run(__doc__) else 1
     cases = (12_500, 256 << 10, False), (1_000_000, 4 << 10, False), (1_000_000, 4 << 10, True)
     print_table(
-        ("Restart", "ucmd", "Target", "Met"),
+        ("Restart", "ucmd"),
         (row for blocks, *rest in cases for row in restart_rows(blocks // share, *rest)),
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.flushing_engine import FlushingEngine
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from benchmarks.ssd.host import wait_for
 from benchmarks.stores.own_clients import OwnClient, forget_files
 from support import stores
@@ -70,22 +70,21 @@ def measure(kind: type, workload: Workload, passes: int) -> list[tuple[float, fl
 def rows(total_bytes: int, passes: int) -> Iterator[tuple[str, ...]]:
     kinds = stores.Directory, stores.Valkey, stores.Mooncake, stores.Yuanrong, stores.S3
     layouts = [
-        ("2 MiB paged", Workload(2 << 20, total_bytes), 1.0),
-        ("2 MiB flat", FlatWorkload(2 << 20, total_bytes), None),
+        ("2 MiB paged", Workload(2 << 20, total_bytes)),
+        ("2 MiB flat", FlatWorkload(2 << 20, total_bytes)),
     ]
     cases = [(kind, *layout) for kind in kinds for layout in layouts]
-    cases.append((stores.S3, "64 KiB paged", Workload(64 << 10, total_bytes // 2), 5.0))
-    for kind, layout, workload, target in cases:
+    cases.append((stores.S3, "64 KiB paged", Workload(64 << 10, total_bytes // 2)))
+    for kind, layout, workload in cases:
         speeds = measure(kind, workload, passes)
         figures = (f"{x:.2f}" for ours, theirs in speeds for x in (ours, theirs, ours / theirs))
-        met = target and (verdict(ours / theirs >= target) for ours, theirs in speeds)
-        yield kind.__name__, layout, *figures, f"{target}: {', '.join(met)}" if met else ""
+        yield kind.__name__, layout, *figures
 
 
 if __name__ == "__main__":
     quick = wants_quick_run(__doc__)
     sides = "Its own client", "Ratio"
     print_table(
-        ("Store", "Blocks", "Write, GB/s", *sides, "Read, GB/s", *sides, "Target"),
+        ("Store", "Blocks", "Write, GB/s", *sides, "Read, GB/s", *sides),
         rows(16 << 20, 1) if quick else rows(256 << 20, 5),
     )

@@ -10,11 +10,10 @@ import time
 
 import numpy as np
 
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from benchmarks.vllm.server import Server, cached_tokens
 from ucmd.ctl.private_daemon import private_daemon
 
-MIN_SPEEDUP, MAX_SLOWDOWN = 10, 1.15
 _HITS = "vllm:external_prefix_cache_hits_total"
 
 
@@ -62,24 +61,7 @@ def main() -> None:
             for name, median, each in zip(names, medians, times, strict=True)
         ),
     )
-    speedup, slowdown = cold / shared, shared / own
-    print_table(
-        ["Check", "Result", "Target", "Met"],
-        [
-            [
-                "Cold / ucmd",
-                f"{speedup:.1f}",
-                f"at least {MIN_SPEEDUP}",
-                verdict(speedup >= MIN_SPEEDUP),
-            ],
-            [
-                "ucmd / own cache",
-                f"{slowdown:.2f}",
-                f"at most {MAX_SLOWDOWN}",
-                verdict(slowdown <= MAX_SLOWDOWN),
-            ],
-        ],
-    )
+    print(f"Cold / ucmd: {cold / shared:.1f}. ucmd / own cache: {shared / own:.2f}.")
 
 
 if __name__ == "__main__":

@@ -22,12 +22,11 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.request import Request
 
 from benchmarks.prompts import fresh_keys
-from benchmarks.report import print_table, verdict, wants_quick_run
+from benchmarks.report import print_table, wants_quick_run
 from ucmd import Client
 from ucmd.ctl.private_daemon import private_daemon
 
 LAYERS, BLOCK_TOKENS, BLOCK_BYTES, REQUESTS = 32, 32, 512 << 10, 64
-MAX_HOOK_SHARE, MIN_TRANSFER_SHARE = 0.1, 0.8
 _POLL_SECONDS = 0.001  # vLLM's engine loop sleeps this long while it only waits for a load.
 
 
@@ -205,23 +204,18 @@ def main() -> None:
             f"{hooks * 1e6:.0f} µs",
             f"{own * 1e6:.0f} µs to schedule",
             f"{hooks / own:.2f}",
-            f"under {MAX_HOOK_SHARE}",
-            verdict(hooks / own < MAX_HOOK_SHARE),
         ],
         [
             f"Lookup of {tokens:,} tokens",
             f"{lookup * 1e3:.2f} ms",
             f"{hashing * 1e3:.2f} ms to hash",
             f"{lookup / hashing:.2f}",
-            "under 1",
-            verdict(lookup < hashing),
         ],
     ]
     for name, ours, plain in ("Save", saving, store), ("Load", loading, plain_load):
         speeds = f"{nbytes / ours / 1e9:.1f} GB/s", f"{nbytes / plain / 1e9:.1f} GB/s by `Client`"
-        target = f"at least {MIN_TRANSFER_SHARE}", verdict(plain / ours >= MIN_TRANSFER_SHARE)
-        rows.append([f"{name} of {nbytes >> 20} MiB", *speeds, f"{plain / ours:.2f}", *target])
-    print_table(["Measure", "Connector", "Against", "Ratio", "Target", "Met"], rows)
+        rows.append([f"{name} of {nbytes >> 20} MiB", *speeds, f"{plain / ours:.2f}"])
+    print_table(["Measure", "Connector", "Against", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -44,17 +44,13 @@ def test_the_interval_holds_the_true_cost_19_times_in_20():
     assert held / 2000 == pytest.approx(0.95, abs=0.015)
 
 
-@pytest.mark.parametrize(
-    ("seconds", "met"),
-    [([10.1, 10.11, 10.09], "yes"), ([10.3, 10.31, 10.29], "**no**"), ([9, 10, 11], "too noisy")],
-)
-def test_the_tables_claim_no_more_than_the_rounds_show(seconds, met, capsys):
+def test_the_tables_show_the_rounds(capsys):
     def run(cached, cpu=10):
         return Run([Reply(100, cached, [1, 2], 0.5, [0.1])], 4, [cpu, cpu], 0.02, 700)
 
-    ours = Result(run(72), run(0), [(run(0, each), run(0)) for each in seconds])
+    ours = Result(run(72), run(0), [(run(0, each), run(0)) for each in (10.1, 10.2, 10.3)])
     print_results(Result(run(8), run(0)), run(80), {"ucmd": ours}, token_bytes=10)
     tables = capsys.readouterr().out
     assert "| ucmd | 72.0% | 0.5 | 500.0 / 500.0 | 100.0 / 100.0 | 20,000.0 + 20.0 |" in tables
-    assert "| 90.0% | at least 95% | **no** |" in tables
-    assert f"| at most 2% | {met}" in tables
+    assert "hold everything | 90.0% |" in tables
+    assert "nothing repeats | +1.0% (95% interval -0.2% to +2.2%) |" in tables

@@ -17,7 +17,7 @@ from ucmd.ipc.client.kv_cache import KVCache
 LOOKUP_KEYS = (256, 2048)
 BLOCK_BYTES = (2 << 20, 64 << 10)
 PASSES = 7
-_LOOKUP_CALLS = 1000
+LOOKUP_CALLS = 1000
 _SETTLE_SECONDS = 1.0
 
 
@@ -36,7 +36,7 @@ class Speed(NamedTuple):
 def median_microseconds(call: Callable[[], object], expected: object, paced: bool) -> float:
     """Of calls made back to back, or one per millisecond."""
     seconds = []
-    for _ in range(_LOOKUP_CALLS):
+    for _ in range(LOOKUP_CALLS):
         if paced:
             time.sleep(0.001)
         seconds.append(seconds_for(call, expected))
@@ -47,12 +47,17 @@ def lookup_keys(count: int) -> Sequence[bytes]:
     return block_hashes(np.arange(count), 1, salt="lookup")
 
 
-def lookup_microseconds(socket: Path, count: int, paced: bool) -> float:
+def stored_lookup(client: Client, count: int) -> Callable[[], int]:
+    """Stores so many keys, and returns the call that looks them up."""
     keys = lookup_keys(count)
+    kv = client.register("bench-lookup", [np.zeros((1, 64), np.uint8)])
+    kv.store(keys, [0] * count).wait()
+    return lambda: kv.lookup(keys)
+
+
+def lookup_microseconds(socket: Path, count: int, paced: bool) -> float:
     with Client(socket, required=True) as client:
-        kv = client.register("bench-lookup", [np.zeros((1, 64), np.uint8)])
-        kv.store(keys, [0] * count).wait()
-        return median_microseconds(lambda: kv.lookup(keys), count, paced)
+        return median_microseconds(stored_lookup(client, count), count, paced)
 
 
 class HostEngine:
