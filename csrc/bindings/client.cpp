@@ -15,6 +15,7 @@ auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle 
            bool hold_until_used, uint32_t start, uint32_t limit, uint64_t request,
            std::string_view task, uint32_t floor, const std::vector<uint16_t>& floored_groups,
            bool handoff) {
+  session->wake_daemon();
   const std::vector<Hash> hashes = keys_from(keys);
   Request message{.op = Op::kMatch,
                   .id = request,

@@ -63,6 +63,12 @@ void BlockIndex::find_all(GroupId group, std::span<const Hash> hashes,
   }
 }
 
+void BlockIndex::prefetch(BlockId id) const {
+  const uint32_t tag = tag_of(blocks_[id].group, blocks_[id].hash);
+  const Table& slots = is_in_old_table(tag) ? old_slots_ : slots_;
+  __builtin_prefetch(&slots[tag & (slots.size() - 1)]);
+}
+
 BlockId BlockIndex::find_or_add(GroupId group, const Hash& hash) {
   if (const BlockId id = find(group, hash); id != kNone) return id;
   if (++size_ > slots_.size() / 2) start_doubling();

@@ -50,6 +50,8 @@ class BlockIndex {
   BlockId find(GroupId group, const Hash& hash) const;
   // Like `find` for each hash, but overlaps the cache misses.
   void find_many(GroupId group, std::span<const Hash> hashes, std::span<BlockId> found) const;
+  // Fetches what `erase` will read.
+  void prefetch(BlockId id) const;
   BlockId find_or_add(GroupId group, const Hash& hash);
   // Removes an unused block and returns its parent, which has lost a child.
   BlockId erase(BlockId id);

@@ -314,6 +314,10 @@ uint32_t Cache::publish(Attachment& client, Grant& grant) {
   uint32_t stored = 0;
   for (const Lease& lease : grant.leases) {
     for (const Lease::Pin& pin : lease.pins) {
+      if (const size_t later = pin.position + 8; pin.writing && later < lease.claims.size()) {
+        lease.tier->policy().prefetch(lease.claims[later]);
+        if (misses_) misses_->prefetch(lease.tier->index()[lease.claims[later]].hash);
+      }
       if (!pin.writing) {
         if (client.counted) lease.tier->count_load();
       } else if (lease.place != kDram) {

@@ -15,6 +15,7 @@ class Misses {
 
   void set_drives(const Drives& drives) { drives_ = &drives; }
   void back_table() { seen_.back(); }
+  void prefetch(const Hash& block) const { seen_.prefetch(scramble(block)); }
   void stored(const Namespace& space, const Hash& block) { remember(block, tag_of(space)); }
   void damaged(const Namespace& space, const Hash& block) { remember(block, tag_of(space) | 1); }
   bool was_stored(const Namespace& space, const Hash& block) const {

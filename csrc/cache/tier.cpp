@@ -106,6 +106,13 @@ bool Tier::evict_one() {
   const BlockId victim = policy_->victim();
   if (victim == kNone) return (spill && spill()) || (give_way && give_way());
   assert(index_[victim].evictable());
+  // A prefix goes from its tail, so the victim's ancestors are likely to follow it.
+  BlockId later = victim;
+  for (int step = 0; step < 6 && later != kNone; ++step) later = index_[later].parent;
+  if (later != kNone) {
+    index_.prefetch(later);
+    policy_->prefetch(later);
+  }
   if (on_victim) on_victim(victim);
   evict(victim);
   return true;

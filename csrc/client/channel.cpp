@@ -76,8 +76,12 @@ bool Channel::post(Request request) {
 bool Channel::push(std::span<const std::byte> header, std::span<const std::byte> body,
                    size_t spare) {
   if (!send(requests_, header, body, spare)) return false;
-  if (requests_.reader_asleep()) eventfd_write(doorbell_.number(), 1);
+  wake_daemon();
   return true;
+}
+
+void Channel::wake_daemon() {
+  if (requests_.must_wake_reader()) eventfd_write(doorbell_.number(), 1);
 }
 
 void Channel::await_reply(const BeforeSleep& before_sleep) {

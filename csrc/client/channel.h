@@ -44,6 +44,8 @@ class Channel {
   }
   std::atomic<uint32_t>& progress() const { return shared_.progress; }
 
+  // Every message does this. Done ahead of one, the daemon wakes while the message is being made.
+  void wake_daemon();
   // Holds the channel for a series of calls.
   std::unique_lock<std::mutex> lock(const BeforeSleep& before_sleep);
   std::unique_lock<std::mutex> try_lock() { return {mutex_, std::try_to_lock}; }

@@ -12,6 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr uint32_t kTileBytes = 256 << 10;
+constexpr uint64_t kMaxTurnBytes = 2 << 20;
 constexpr uint64_t kBytesPerThread = 1 << 20;  // Less is done before a helper would have woken.
 constexpr uint32_t kMinStreamedRunBytes = 128;
 
@@ -42,7 +43,10 @@ void CpuCopier::start(size_t, const Batch& batch) {
   batch_ = &batch;
   if (longest > kTileBytes) cut_into_tiles(batch.dram, kTileBytes, cut_);
   tiles_ = longest > kTileBytes ? std::as_const(cut_) : batch.dram;
-  tiles_per_turn_ = kTileBytes / (bytes / tiles_.size());
+  const uint64_t turn_bytes = copies_in_stripes(*batch.layout, batch.storing)
+                                  ? std::clamp<uint64_t>(bytes / 16, kTileBytes, kMaxTurnBytes)
+                                  : kTileBytes;
+  tiles_per_turn_ = turn_bytes / (bytes / tiles_.size());
   next_tile_ = 0;
 
   invite_helpers(std::min<size_t>(max_helpers_, (bytes - 1) / kBytesPerThread));

@@ -46,6 +46,7 @@ class Session {
   ArenaSize arena() const { return channel_.arena(); }
   // In blocks. Loading one that another namespace stored may pin it for every shard.
   uint64_t layer_wise_limit(const NamespaceSpec& space) const;
+  void wake_daemon() { channel_.wake_daemon(); }
   bool hung_up() const { return channel_.hung_up(); }
   Duration hold_lifetime() const { return channel_.hold_lifetime(); }
 

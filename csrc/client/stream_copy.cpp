@@ -16,6 +16,7 @@ constexpr size_t kLine = 64;
 // So pieces are cut into slices, and each is fetched this many slices before its turn.
 constexpr size_t kSliceBytes = 1024;
 constexpr size_t kLeadSlices = 16;
+constexpr uint32_t kStripeBytes = 4096;
 
 struct Slice {
   char* to = nullptr;
@@ -47,17 +48,25 @@ void walk(const Layout& layout, std::span<const Segment> tiles, bool storing, St
   const auto push = [&](Slice slice) {
     step(std::exchange(waiting[next++ % kLeadSlices], slice), slice);
   };
-  for (const Segment& tile : tiles) {
-    layout.for_each_piece(tile, [&](Address tensor, Address packed, size_t bytes) {
-      Address to = storing ? packed : tensor;
-      Address from = storing ? tensor : packed;
-      while (bytes > 0) {
-        // Cuts fall between the destination's cache lines, so they add no ragged ends.
-        const size_t cut = bytes <= kSliceBytes ? bytes : kSliceBytes - to % kLine;
-        push({reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), cut});
-        to += cut, from += cut, bytes -= cut;
-      }
-    });
+  const auto cut_up = [&](Address tensor, Address packed, size_t bytes) {
+    Address to = storing ? packed : tensor;
+    Address from = storing ? tensor : packed;
+    while (bytes > 0) {
+      // Cuts fall between the destination's cache lines, so they add no ragged ends.
+      const size_t cut = bytes <= kSliceBytes ? bytes : kSliceBytes - to % kLine;
+      push({reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), cut});
+      to += cut, from += cut, bytes -= cut;
+    }
+  };
+  const uint32_t longest = std::ranges::max(tiles, {}, &Segment::bytes).bytes;
+  const uint32_t stripe = copies_in_stripes(layout, storing) ? kStripeBytes : longest;
+  for (uint32_t done = 0; done < longest; done += stripe) {
+    for (const Segment& tile : tiles) {
+      if (done >= tile.bytes) continue;
+      const uint32_t bytes = std::min(stripe, tile.bytes - done);
+      layout.for_each_piece({tile.address + done, tile.block_id, tile.offset + done, bytes},
+                            cut_up);
+    }
   }
   for (size_t i = 0; i < kLeadSlices; ++i) push({});
 }
@@ -153,6 +162,10 @@ std::vector<std::pair<std::string, CopyTiles>> available() {
 }
 
 }  // namespace
+
+bool copies_in_stripes(const Layout& layout, bool storing) {
+  return storing && layout.block_bytes() / layout.runs().size() < kStripeBytes;
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

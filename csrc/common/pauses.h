@@ -18,14 +18,19 @@ class PauseMeter {
   // Call between turns. A turn for which nobody could have waited does not count.
   void turn_ended(Time now, bool counts) {
     if (now - read_at_ < kInterval) return;
+    read(counts);
+    read_at_ = now;
+  }
+  // Call these around a sleep, so that the request that ends it waits for no reading.
+  void read(bool counts) {
     timespec time;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
     const Duration used =
         std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
     if (counts) longest_ = std::max(longest_, used - used_);
     used_ = used;
-    read_at_ = now;
   }
+  void woke(Time now) { read_at_ = now; }
   Duration longest() const { return longest_; }
 
  private:

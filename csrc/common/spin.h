@@ -15,6 +15,7 @@ class Spin {
 
   // Returns false, at once, when it is time to sleep.
   bool step();
+  bool is_skipped() const { return end_ == Time(); }
 
  private:
   Time end_;

@@ -22,10 +22,14 @@ inline Duration from_seconds(double seconds) {
       std::chrono::duration<double>(std::clamp(seconds, 0.0, kForever)));
 }
 
+inline timespec to_timespec(Duration duration) {
+  const int64_t nanoseconds = std::max<int64_t>(std::chrono::nanoseconds(duration).count(), 0);
+  return {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+}
+
 // Sleeps while `word` holds `expected`, for `longest` at most. The word may be in shared memory.
 inline void futex_wait(const std::atomic<uint32_t>& word, uint32_t expected, Duration longest) {
-  const int64_t nanoseconds = std::max<int64_t>(std::chrono::nanoseconds(longest).count(), 0);
-  const timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  const timespec timeout = to_timespec(longest);
   syscall(SYS_futex, &word, FUTEX_WAIT, expected, &timeout, nullptr, 0);
 }
 

@@ -1,24 +1,13 @@
 #include "daemon/ring_server.h"
 
 #include <pthread.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
 
 #include "cache/relocation.h"
-#include "common/spin.h"
 
 namespace ucmd {
-namespace {
-
-using namespace std::chrono_literals;
-
-// Waking from sleep costs tens of microseconds, so a busy client finds the thread awake.
-constexpr Duration kSpin = 100us;
-
-}  // namespace
-
 void RingServer::post(std::function<void()> command) {
   {
     const std::lock_guard lock(mutex_);
@@ -29,12 +18,10 @@ void RingServer::post(std::function<void()> command) {
 }
 
 RingServer::RingServer(const CacheOptions& options)
-    : cache_(options),
-      epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      command_bell_(eventfd(0, EFD_CLOEXEC)) {
+    : cache_(options), command_bell_(eventfd(0, EFD_CLOEXEC)) {
   cache_.diagnose();
   arena_.pages = options.dram.pages;
-  watch(command_bell_.number());
+  idler_.watch(command_bell_.number(), false);
   thread_ = std::thread([this] { loop(); });
   pthread_setname_np(thread_.native_handle(), "ucmd-rings");
 }
@@ -112,7 +99,7 @@ AttachmentId RingServer::attach(int rings_descriptor, int doorbell_descriptor, O
       const auto [added, is_new] =
           endpoints_.try_emplace(id, cache_, client, rings_descriptor, doorbell_descriptor);
       added->second.announce_settings(arena_);
-      watch(added->second.doorbell());
+      idler_.watch(added->second.doorbell(), true);
     } catch (...) {
       endpoints_.erase(id);
       cache_.detach(id);
@@ -127,7 +114,7 @@ bool RingServer::hang_up(AttachmentId id) {
     Endpoint& endpoint = endpoints_.at(id);
     endpoint.hang_up();
     // The client shares the doorbell, so closing ours would not take it off the list.
-    epoll_ctl(epoll_.number(), EPOLL_CTL_DEL, endpoint.doorbell(), nullptr);
+    idler_.forget(endpoint.doorbell());
     return !cache_.attachments().at(id).grants.empty();
   });
 }
@@ -272,7 +259,6 @@ std::vector<std::pair<AttachmentId, std::string>> RingServer::take_faults() {
 
 void RingServer::loop() {
   this_thread_must_not_pause = true;
-  Spin spin(0s);
   bool had_clients = false;
   while (!stopping_) {
     const Time now = Clock::now();
@@ -285,8 +271,8 @@ void RingServer::loop() {
     if (has_commands_) {
       run_commands();
     } else if (served) {
-      spin = Spin(kSpin);
-    } else if (next_expiry > now && !spin.step()) {
+      idler_.expect_more(now);
+    } else if (next_expiry > now && !idler_.spin()) {
       sleep_until(next_expiry);
     }
   }
@@ -321,18 +307,11 @@ void RingServer::run_commands() {
 void RingServer::sleep_until(Time deadline) {
   for (auto& [id, endpoint] : endpoints_) endpoint.announce_sleep(true);
   if (std::ranges::none_of(endpoints_, [](auto& each) { return each.second.has_request(); })) {
-    const auto wait = std::clamp<Duration>(deadline - Clock::now(), 0s, 1h);
-    epoll_event events[64];
-    epoll_wait(epoll_.number(), events, std::size(events),
-               std::chrono::ceil<std::chrono::milliseconds>(wait).count());
+    pauses_.read(!endpoints_.empty());
+    idler_.sleep_until(deadline);
+    pauses_.woke(Clock::now());
   }
   for (auto& [id, endpoint] : endpoints_) endpoint.announce_sleep(false);
-}
-
-// Edge-triggered, so a doorbell is never read, and no client can make that read block.
-void RingServer::watch(int descriptor) {
-  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {}};
-  if (epoll_ctl(epoll_.number(), EPOLL_CTL_ADD, descriptor, &event) != 0) throw_errno("epoll_ctl");
 }
 
 }  // namespace ucmd

@@ -8,6 +8,7 @@
 
 #include "common/pauses.h"
 #include "daemon/endpoint.h"
+#include "daemon/idler.h"
 
 namespace ucmd {
 
@@ -100,7 +101,6 @@ class RingServer {
   void note_fault(AttachmentId id, const Endpoint& endpoint);
   void run_commands();
   void sleep_until(Time deadline);
-  void watch(int descriptor);
 
   Cache cache_;
   std::map<AttachmentId, Endpoint> endpoints_;
@@ -109,7 +109,7 @@ class RingServer {
   bool stopping_ = false;
   PauseMeter pauses_;
   std::once_flag tables_backed_;
-  Descriptor epoll_;
+  Idler idler_;
   Descriptor command_bell_;
 
   std::mutex mutex_;  // Guards the two vectors.

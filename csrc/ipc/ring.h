@@ -34,7 +34,8 @@ class RingWriter {
   // Sends the parts as one message, or returns false if that would not leave `spare` bytes free.
   bool push(std::initializer_list<std::span<const std::byte>> parts, size_t spare = 0);
   // Ask after `push`: a reader that is not asleep by now will see the message.
-  bool reader_asleep() const { return ring_.reader_asleep.load() != 0; }
+  // It is true once for each sleep, and the caller must then wake the reader.
+  bool must_wake_reader() { return ring_.reader_asleep.load() && ring_.reader_asleep.exchange(0); }
 
  private:
   void write(std::span<const std::byte> bytes);

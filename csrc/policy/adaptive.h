@@ -18,6 +18,7 @@ class Adaptive final : public Policy {
   void offered(const Stretch& stretch, const StoreHints& hints) override;
   size_t admits(const Stretch& stretch, uint64_t free_bytes, uint64_t owed_bytes) override;
   void labelled(GroupId group, const Hash& key, const Label& label) override;
+  void prefetch(BlockId block) const override { ghosts_.prefetch(Ghosts::name_of(index_[block])); }
   void added(BlockId block, uint64_t bytes) override;
   void removed(BlockId block) override;
   void became_evictable(BlockId block) override;

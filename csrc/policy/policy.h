@@ -67,6 +67,8 @@ class Policy {
   // Any lookup, load or store used these blocks, given head first. Some may not be resident.
   virtual void used(std::span<const BlockId>) {}
 
+  // The block is likely to be added or removed soon. It is only a hint for the processor's cache.
+  virtual void prefetch(BlockId) const {}
   // The block became resident, with one shard of this size.
   virtual void added(BlockId block, uint64_t bytes) = 0;
   // A resident block gained a further shard.

@@ -30,6 +30,7 @@ class Quotas final : public Policy {
     inner_->labelled(group, key, label);
   }
   void used(std::span<const BlockId> path) override;
+  void prefetch(BlockId block) const override { inner_->prefetch(block); }
   void added(BlockId block, uint64_t bytes) override;
   void grew(BlockId block, uint64_t bytes) override;
   void removed(BlockId block) override;
