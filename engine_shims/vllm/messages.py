@@ -152,6 +152,7 @@ class Step(KVConnectorMetadata):
     saves: list[Save] = field(default_factory=list)
     commit: list[str] = field(default_factory=list)  # Hand-offs, whose saves must end now.
     wanted: list[int] = field(default_factory=list)  # As `reused`, for the next step to zero.
+    idle: bool = False  # Every request awaits its load, so the workers may wait for one.
     report: bool = False  # A change of the weights is reported without it.
 
 

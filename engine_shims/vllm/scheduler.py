@@ -235,6 +235,8 @@ class SchedulerSide:
         if scheduled:
             naming.mark_computing(step.number)
             self._plan.plan(step, scheduled, output, naming.cache_is_stale)
+        elif self._config.parallel_config.data_parallel_size == 1:  # Replicas may step together.
+            step.idle = self._requests.keys() <= self._loading.keys()
         step.report = not scheduled or naming.undecided or self._plan.awaits_report()
         if guard.has_pins():
             step.report = True

@@ -1,5 +1,6 @@
 """A worker's side: binds its tensors as a shard, and carries out the scheduler's orders."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from hashlib import sha256
@@ -24,6 +25,8 @@ from ucmd.engine_shims.vllm.watch import WeightWatch
 
 if TYPE_CHECKING:
     from ucmd.engine_shims.vllm.blend.worker import BlendWorker
+
+_IDLE_WAIT_SECONDS = 0.003  # A request that arrives meanwhile waits this much longer.
 
 
 class _Loading(NamedTuple):
@@ -136,19 +139,15 @@ class WorkerSide:
         self._step, self._reports, self._begun_step = step, step.report, step.number
         if step.binding:
             self._bind(step.binding)
-        self._watch.begin_step(step.number, step.check)
         if step.last_saves:
             self._queue(step.number, step.last_saves)
         if self._saves:
             self._saves.give_up(step.reused)
-            self._start_saves()
-        for load in step.loads:  # They overlap with the pass, which does not use their blocks.
-            assert self._kv is not None
-            transfer = None
-            if not self._watch.has_changed():
-                ids, floors = self._part.select(load.block_ids), self._part.floors(load.floors)
-                transfer = self._kv.load(load.keys, ids, floors=floors, handoff=load.handoff)
-            self._loading[load.request_id] = _Loading(load, transfer, self._namespace)
+        # They overlap with the check of the weights, and with the pass, which has other blocks.
+        for load in step.loads:
+            self._start_load(load)
+        self._watch.begin_step(step.number, step.check)
+        self._start_saves()
         if self._lookups:
             self._lookups.follow(step)
 
@@ -198,6 +197,8 @@ class WorkerSide:
             self._start_saves()
         if self._blends and self._namespace:
             self._blends.advance(step.blends, self._namespace)
+        if step.idle:
+            self._await_load()
 
     def poll(self, finished_requests: Collection[str]) -> set[str]:
         """Returns the loads that have ended, each just once. The next report says how."""
@@ -245,6 +246,21 @@ class WorkerSide:
         self.open()
         if self._kv and self._is_first_on_host and self.shard.host != binding.scheduler_host:
             self._lookups = LookupService(self._kv, self._part)
+
+    def _start_load(self, load: Load) -> None:
+        assert self._kv is not None
+        transfer = None
+        if not self._watch.has_changed():
+            ids, floors = self._part.select(load.block_ids), self._part.floors(load.floors)
+            transfer = self._kv.load(load.keys, ids, floors=floors, handoff=load.handoff)
+        self._loading[load.request_id] = _Loading(load, transfer, self._namespace)
+
+    def _await_load(self) -> None:
+        """vLLM would sleep and poll, which takes a core from the copy and hears of its end late."""
+        transfers = [each.transfer for each in self._loading.values()]
+        if len(transfers) == 1 and (transfer := transfers[0]):  # Or it could hold a faster one up.
+            with contextlib.suppress(TimeoutError):
+                transfer.wait(_IDLE_WAIT_SECONDS)
 
     def _bytes_of(self, load: Load) -> int:
         wanted = (ids[load.floors.get(group, 0) :] for group, ids in enumerate(load.block_ids))
