@@ -1,1 +1,1 @@
-"""Benchmarks of `ucmctl proxy`. docs/proxy.md has their figures."""
+"""Benchmarks of `ucmctl proxy`. docs/performance.md has their figures."""

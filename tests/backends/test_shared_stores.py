@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -334,12 +335,15 @@ def test_the_manuals_own_store_works_through_an_entry_point(start_daemon, start_
     (directory / "sqlite_store.py").write_text(manual.snippets("docs/stores.md", "python")[0])
     (metadata := directory / "sqlite_store-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: sqlite-store\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[ucmd.stores]\nsqlite = sqlite_store:SqliteStore\n")
+    (project,) = tomllib.loads(*manual.snippets("docs/stores.md", "toml")).values()
+    ((group, points),) = project["entry-points"].items()
+    (metadata / "entry_points.txt").write_text(f"[{group}]\nsqlite = {points['sqlite']}\n")
     url, env = (
         f"sqlite://{directory}/kv.db",
         {"PYTHONPATH": f"{directory}:{Path(__file__).parent}:{Path(__file__).parents[1]}"},
     )
-    checked = run([sys.executable, "-m", "support.conformance", url], env={**os.environ, **env})
+    (command,) = manual.commands("docs/stores.md", "PYTHONPATH=tests python")
+    checked = run([sys.executable, *command[2:-1], url], env={**os.environ, **env})
     assert checked.returncode == 0, checked.stderr
 
     flags = "--store", url, "--store-wait", 30

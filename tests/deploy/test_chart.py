@@ -9,6 +9,7 @@ import pytest
 import yaml
 from deploy.node import Node
 
+from support import manual
 from support.daemon import eventually, run
 from support.engine import prompt
 from support.host import as_root
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 HELM, CHART = ROOT / "build/helm/bin/helm", ROOT / "deploy/chart"
 VALUES = {
     "default": {},
+    "documented": yaml.safe_load(*manual.snippets("docs/kubernetes.md", "yaml")),
     "large": {
         "dram": "512Gi",
         "ssd": [{"path": "/mnt/a/ucmd", "size": "2Ti"}, {"path": "/mnt/b/ucmd/", "size": "900G"}],
@@ -66,7 +68,8 @@ def test_it_lints_fits_the_schemas_and_has_settings_that_ucmd_reads(name, tmp_pa
     for resource in resources.values():
         if not resource["apiVersion"].startswith("monitoring.coreos.com"):
             check_schema(resource)
-    monkeypatch.setenv("PASSWORD", "secret")
+    for variable in ("PASSWORD", "VALKEY_PASSWORD"):
+        monkeypatch.setenv(variable, "secret")
     (tmp_path / "settings").write_text(resources["ConfigMap/ucmd"]["data"]["ucmd.toml"])
     config = load_config(tmp_path / "settings", {})
     assert (config.socket_mode, config.socket_group) == ("660", 2000)

@@ -1,12 +1,14 @@
 """Reads the README, the changelog and the pages in docs/."""
 
 import re
+import shlex
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = ROOT / "tests/samples/manual-0.1.md"
 
 
 def _tokens(page):
@@ -19,6 +21,22 @@ def _spans(page, kind):
 
 def snippets(page, language):
     return [t.content for t in _tokens(page) if t.type == "fence" and t.info == language]
+
+
+def scripts(page):
+    """The commands of each shell snippet. In a `console` one, the other lines are output."""
+    typed = ["\n".join(re.findall(r"^\$ (.*)", each, re.M)) for each in snippets(page, "console")]
+    return [
+        tuple(re.sub(r"\s+# .*", "", line) for line in script.replace("\\\n", " ").splitlines())
+        for script in snippets(page, "sh") + typed
+    ]
+
+
+def commands(page, start):
+    """The words of each command that begins so."""
+    text = "\n".join(line for script in scripts(page) for line in script)
+    # A quoted word may go on in the next line.
+    return list(map(shlex.split, re.findall(rf"^{start}(?:'[^']*'|[^'\n])*", text, re.M)))
 
 
 def inline_code(page):

@@ -8,6 +8,7 @@ import zlib
 
 import torch
 
+from support import manual
 from support.child import Child, tell
 
 MODEL, LAYERS, BLOCKS, BLOCK_TOKENS = "my_model", 3, 64, 128
@@ -41,12 +42,14 @@ def save_configs(folder, weights, ranks=1, backend=None, deployment=None, model=
     folder.mkdir()
     own = {"modelName": MODEL, "modelWeightPath": str(weights), "worldSize": ranks, **(model or {})}
     config = {
+        **json.loads(f"{{{manual.snippets('docs/mindie.md', 'json')[0]}}}"),
         "ModelDeployConfig": {"maxSeqLen": 8192, "ModelConfig": [own], **(deployment or {})},
         "ScheduleConfig": {"cacheBlockSize": BLOCK_TOKENS},
         **(backend or {}),
     }
     (folder / "config.json").write_text(json.dumps({"BackendConfig": config}))
-    (folder / "pool.json").write_text(json.dumps({"mindie_config_path": "config.json", **options}))
+    (path_key,) = json.loads(manual.snippets("docs/mindie.md", "json")[1])
+    (folder / "pool.json").write_text(json.dumps({path_key: "config.json", **options}))
     return folder / "pool.json"
 
 

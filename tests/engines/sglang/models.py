@@ -1,18 +1,20 @@
 """Tiny seeded checkpoints, and prompts."""
 
+import json
+
 import numpy as np
 import torch
 import transformers
 
+from support import manual
+
 PAGE = 16
 WINDOW = 40
-LINKER = {"linker": "UcmdLinker", "linker_module_path": "ucmd.engine_shims.sglang"}
-STORAGE = {
-    "backend_name": "ucmd",
-    "module_path": "ucmd.engine_shims.sglang",
-    "class_name": "UcmdStorage",
-    "hicache_storage_pass_prefix_keys": True,
-}
+# The manual's flags for each backend, after the model's and the page size. The last is JSON.
+LINKER_FLAGS, HICACHE_FLAGS = (
+    words[7:] for words in manual.commands("docs/sglang.md", "python -m sglang.launch_server")
+)
+LINKER, STORAGE = json.loads(LINKER_FLAGS[-1]), json.loads(HICACHE_FLAGS[-1])
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
 
 

@@ -1,6 +1,9 @@
 """What a server's users can ask of ucmd, through the linker and through HiCache alike."""
 
+import json
+
 from engines.sglang.models import prompt
+from support import manual
 from support.daemon import eventually
 from ucmd.ipc.wire import control
 
@@ -19,7 +22,8 @@ def check_salts_pins_and_staying_out(daemon, first, second):
 
     for salt in ("alice", "bob"):
         settled(tokens=prompt(70, 71), new_tokens=12, cache_salt=salt)
-    settled(tokens=prompt(70, 72), custom={"ucmd_store": False})
+    documented = json.loads(manual.snippets("docs/operations.md", "json")[0].splitlines()[1])
+    settled(tokens=prompt(70, 72), custom=documented["sampling_params"]["custom_params"])
     settled(tokens=prompt(70, 73), custom={"ucmd_pin": 600})
     assert {pin["blocks"] for pin in control.ask(daemon.socket, "pins")["pins"]} == {4}
     assert cached(prompt(70, 72)) == 0

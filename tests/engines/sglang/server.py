@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import requests
 
-from engines.sglang.models import LINKER, PAGE, STORAGE
+from engines.sglang.models import HICACHE_FLAGS, LINKER, LINKER_FLAGS, PAGE, STORAGE
 from support.daemon import eventually
 
 # torch_native is faster, but it reads a sliding window at the slots of the full-attention pool.
@@ -25,21 +25,15 @@ ON_CPU = (
 
 
 def linker(options, **config):
-    return [
-        "--enable-unified-cache-external-linker",
-        *("--unified-cache-external-linker-backend", "dynamic"),
-        "--unified-cache-external-linker-config",
-        json.dumps(LINKER | config | {"linker_extra_config": options}),
-    ]
+    return [*LINKER_FLAGS[:-1], json.dumps(LINKER | config | {"linker_extra_config": options})]
 
 
 def hicache(options):
     return [
-        *("--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"),
         *("--hicache-storage-prefetch-policy", "wait_complete"),
         # The only copy that cpu/site has a stand-in for.
         *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
-        "--hicache-storage-backend-extra-config",
+        *HICACHE_FLAGS[:-1],
         json.dumps(STORAGE | {"prefetch_threshold": PAGE} | options),
     ]
 

@@ -1,5 +1,6 @@
 """Two `vllm serve` processes with SmolLM2, turned on as the manual says, and an OpenAI client."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,21 +9,39 @@ from pathlib import Path
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
+from vllm.distributed import kv_events
 
-from benchmarks.vllm.server import BLENDING, CONNECTOR, MODEL, Server, cached_tokens
+from benchmarks.vllm.server import MODEL, Server, cached_tokens
 from engines.vllm.engine import Reply, agree, distance
 from engines.vllm.host import Host
+from support import manual
 from support.daemon import UCMCTL, eventually
+from support.router import Subscriber
 
 ROOT = Path(__file__).parents[3]
 
 
+def documented_flags(page):
+    ((_, _, model, *flags),) = manual.commands(page, "vllm serve")
+    assert model in (MODEL, "MODEL")
+    return flags
+
+
 @pytest.fixture(scope="module")
-def servers():
+def router():
+    with contextlib.closing(Subscriber(kv_events)) as subscriber:
+        yield subscriber
+
+
+@pytest.fixture(scope="module")
+def servers(router):
+    publishing = documented_flags("docs/routers.md")
+    assert documented_flags("README.md") == documented_flags("docs/vllm.md") == publishing[:2]
+    publishing[-1] = publishing[-1].replace("tcp://*:5557", router.endpoint)
+    blending = documented_flags("docs/beyond.md")
     with Host() as host:
-        first = host.enter_context(Server(host.daemon.socket))
-        flags = "--kv-transfer-config", BLENDING
-        second = host.enter_context(Server(host.daemon.socket, *flags, kv_bytes=256 << 20))
+        first = host.enter_context(Server(host.daemon.socket, *publishing))
+        second = host.enter_context(Server(host.daemon.socket, *blending, kv_bytes=256 << 20))
         yield host, first.wait_until_started(), second.wait_until_started()
 
 
@@ -44,8 +63,13 @@ def ask(host, server, prompt, blocks=2, **options):
     return Reply(cached_tokens(completion), logprobs.tokens, top)
 
 
-def test_the_manual_has_the_argument_that_is_tested():
-    assert f"--kv-transfer-config '{CONNECTOR}'" in (ROOT / "docs/vllm.md").read_text()
+def test_the_manuals_request_pins_its_prompt_and_a_router_hears_of_it(servers, router):
+    host, first, _ = servers
+    body = json.loads(manual.snippets("docs/operations.md", "json")[0].splitlines()[0])
+    prompt = text(8000)
+    ask(host, first, prompt, extra_body={"vllm_xargs": body["vllm_xargs"]})
+    assert host.daemon.stats()["pins"]["count"] == 1
+    eventually(lambda: tuple(prompt[:256]) in router.prefixes("CPU"))
 
 
 def test_the_second_server_continues_from_the_first_and_reports_the_hit(servers):
@@ -102,7 +126,7 @@ def test_a_request_names_its_separator_and_is_blended_only_where_that_is_allowed
     passages = [" ".join(words[at : at + 45]) + ".\n###\n" for at in (0, 45, 90)]
     encode = AutoTokenizer.from_pretrained(MODEL).encode
     stored, prompt = (encode("".join(each) + "In short,") for each in (passages, passages[::-1]))
-    asking = {"ucmd_blend": "\n###\n"}
+    asking = json.loads(*manual.snippets("docs/beyond.md", "json"))["vllm_xargs"]
     second.complete(stored, extra_body={"vllm_xargs": asking})
     blended = ask(host, second, prompt, extra_body={"vllm_xargs": asking})
     eventually(lambda: second.counter("vllm:ucmd_reused_passage_tokens_total") > 150)

@@ -1,5 +1,7 @@
 """ucmd as a child of `MultiConnector`, whose failure policy is vLLM's default: to fail."""
 
+import json
+
 import pytest
 
 from engines.vllm.engine import (
@@ -16,6 +18,7 @@ from engines.vllm.host import Host
 from engines.vllm.models import save_model
 from engines.vllm.stalls import step_until_idle
 from engines.vllm.test_faults import ask_with_every_load_short
+from support import manual
 from support.network import linked_hosts
 
 pytestmark = pytest.mark.every_release
@@ -26,7 +29,6 @@ FAILING = {
     "kv_connector_module_path": "engines.vllm.sibling",
     "kv_role": "kv_both",
 }
-NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
 
 
 def beside(sibling):
@@ -113,6 +115,10 @@ def decode(llm, prompt, offer):
 def test_nixl_hands_a_prompt_off_that_ucmd_gave_the_prefill_engine(host, engine, fresh):
     prompt = fresh(4 * SIZE + 9)
     cold = engine.ask_cold(prompt)
+    documented = json.loads(*manual.snippets("docs/vllm.md", "json"))
+    ours, nixl = documented["kv_connector_extra_config"]["connectors"]
+    ours |= connector(fixed_weights=True)
+    nixl["kv_buffer_device"] = "cpu"
     with linked_hosts() as (network, _):  # UCX listens on every interface.
         prefiller, decoder = engines = [
             host.launch(
@@ -124,7 +130,7 @@ def test_nixl_hands_a_prompt_off_that_ucmd_gave_the_prefill_engine(host, engine,
                     "UCX_NET_DEVICES": "lo",
                 },
                 block_size=SIZE,
-                kv_transfer_config=beside(NIXL),
+                kv_transfer_config=documented,
             )
             for port in ("5600", "5700")
         ]

@@ -1,4 +1,4 @@
-"""Reads traces in Mooncake's format. docs/eviction.md lists the fields."""
+"""Reads traces in Mooncake's format. docs/traces.md lists the fields."""
 
 import contextlib
 from collections.abc import Iterator

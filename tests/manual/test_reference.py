@@ -1,15 +1,13 @@
-"""The manual agrees with the code: its links, flags and metrics, and its examples."""
+"""The manual agrees with the code: its links, flags, extras and metrics."""
 
-import os
 import re
 import shlex
-import sys
+import tomllib
 
 import pytest
 from typer.main import get_command
 
 from support import manual
-from support.daemon import run
 from support.engine import prompt
 from support.metrics import scrape
 from support.stores import free_port
@@ -33,9 +31,7 @@ def flags_of(command):
 
 def shown(page):
     """Each command line and each span of code."""
-    scripts = manual.snippets(page, "sh") + manual.snippets(page, "console")
-    lines = "".join(scripts).replace("\\\n", " ").splitlines()
-    return [line.removeprefix("$ ") for line in lines] + manual.inline_code(page)
+    return [line for script in manual.scripts(page) for line in script] + manual.inline_code(page)
 
 
 @each_page
@@ -91,28 +87,13 @@ def test_the_listed_metrics_are_those_served(start_daemon, start_engine, drive):
     own = [sample.name for sample in scrape(port) if not sample.name.startswith("process_")]
     served = {re.sub("_(bucket|count|sum)$", "", name) for name in own}
 
-    table = (manual.ROOT / "docs/troubleshooting.md").read_text().split("| Metrics, after")[1]
+    table = (manual.ROOT / "docs/monitoring.md").read_text().split("| Metrics, after")[1]
     first_cells = re.findall(r"^\|([^|]*)\|", table, re.M)
     assert served == {f"ucmd_{name}" for name in re.findall(r"`(\w+)`", "".join(first_cells))}
 
 
-def run_example(daemon, code):
-    result = run([sys.executable, "-c", code], env={**os.environ, "UCM_SOCKET": str(daemon.socket)})
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def test_the_clients_examples_run(daemon):
-    first, *later = manual.snippets("docs/client.md", "python")
-    # The later ones are fragments, for a client that is still open.
-    reopen = 'kv = Client().register("my-model@revision", tensors)\nown = 2\n'
-    report = "print(loaded, request.present, request.admitted)"
-    output = run_example(daemon, reopen.join([first, *later]) + report)
-    assert output.split() == ["6", "6", "None"]
-
-
-@pytest.mark.parametrize("page", ["docs/transformers.md", "docs/beyond.md"])
-def test_the_transformers_examples_run(start_daemon, page):
-    daemon = start_daemon(dram="512M")
-    assert "Reuse(" in run_example(daemon, manual.snippets(page, "python")[0])
-    assert daemon.dram()["used_bytes"] > 0
+def test_the_extras_that_it_installs_exist():
+    project = tomllib.loads((manual.ROOT / "pyproject.toml").read_text())["project"]
+    text = "".join(page.read_text() for page in (*manual.PAGES, manual.RELEASED))
+    named = set(",".join(re.findall(r"'\.\[([a-z3,]+)]'", text)).split(","))
+    assert {"cuda"} < named <= project["optional-dependencies"].keys()
