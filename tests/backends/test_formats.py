@@ -6,7 +6,6 @@ Run this file with a NAME, and with `tests` on PYTHONPATH, to add one from this 
 import shutil
 import signal
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -27,8 +26,7 @@ from support.stores import Directory, await_serving, fetch_and_load
 
 @pytest.fixture(params=sorted(SAMPLES.glob("*.tar.xz")), ids=lambda path: path.name)
 def sample(request, directory):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(directory, filter="data")
+    shutil.unpack_archive(request.param, directory)
     return directory
 
 

@@ -1,8 +1,8 @@
 """The names and labels that travel beside a namespace's digest."""
 
 import pickle
+import shutil
 import signal
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -50,8 +50,7 @@ def test_they_come_back_from_ssd(start_daemon, serve, drive):
 
 
 def test_a_namespace_that_was_stored_without_names_gains_them(start_daemon, serve, directory):
-    with tarfile.open(Path(__file__).parents[1] / "samples" / "format-1.tar.xz") as archive:
-        archive.extractall(directory, filter="data")
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples" / "format-1.tar.xz", directory)
     daemon = start_daemon("--ssd", f"{directory}/ssd:1M")
     engine = serve(daemon, "chat", labels={"a": "1"}, block_bytes=5000)
     assert engine.load(prompt(1, 3)) == 3

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import tarfile
 import time
 
 import numpy as np
@@ -169,8 +168,7 @@ def test_age_counts_from_the_first_host_and_through_a_reload(
 def test_the_first_releases_blocks_could_be_anyones_and_of_any_age(
     start_daemon, start_engine, directory, by_age
 ):
-    with tarfile.open(SAMPLES / "format-1.tar.xz") as archive:
-        archive.extractall(directory, filter="data")
+    shutil.unpack_archive(SAMPLES / "format-1.tar.xz", directory)
     socket = directory / "ucmd.sock"
     for segment in (directory / "shm").iterdir():
         shutil.copy(segment, shm_prefix(socket) + segment.name)

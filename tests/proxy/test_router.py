@@ -105,9 +105,9 @@ def test_the_replay_of_a_trace_keeps_conversations_that_round_robin_loses(direct
                 print(json.dumps(line), file=file)
     command = [sys.executable, "-m", "benchmarks.proxy.routing", trace, "--percent=30"]
     result = run(command, cwd=Path(__file__).parents[2], check=True)
-    rows = [line.split(" | ") for line in result.stdout.splitlines() if "turns" in line]
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if "turns" in line]
     assert len(rows) == 2
-    for _, _, round_robin, routed, _, busiest, _ in rows:
+    for _, _, round_robin, routed, _, busiest in rows:
         assert float(routed) == pytest.approx(49 / 60, abs=0.001)  # Every block but the new ones.
         assert float(round_robin) < float(routed) / 2
         assert float(busiest) <= 1.25

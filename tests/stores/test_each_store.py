@@ -2,8 +2,8 @@
 
 import json
 import os
+import shutil
 import sys
-import tarfile
 import time
 from pathlib import Path
 
@@ -44,8 +44,7 @@ os._exit(0)
 
 @by_name
 def test_what_the_first_release_stored_is_read(store, directory, start_host):
-    with tarfile.open(SAMPLES / "format-1.tar.xz") as archive:
-        archive.extractall(directory / "sample", filter="data")
+    shutil.unpack_archive(SAMPLES / "format-1.tar.xz", directory / "sample")
     files = (directory / "sample/shared").rglob("ucmd1-*")
     assert run([sys.executable, "-c", _PUT_FILES, store.url, *files]).returncode == 0
     daemon, engine = start_host(block_bytes=BLOCK_BYTES)
