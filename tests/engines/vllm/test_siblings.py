@@ -130,9 +130,9 @@ def test_nixl_hands_a_prompt_off_that_ucmd_gave_the_prefill_engine(host, engine,
                     "UCX_NET_DEVICES": "lo",
                 },
                 block_size=SIZE,
-                kv_transfer_config=documented,
+                kv_transfer_config=config,
             )
-            for port in ("5600", "5700")
+            for port, config in (("5600", documented), ("5700", beside(nixl)))
         ]
         for each in engines:
             each.wait_until_started()
