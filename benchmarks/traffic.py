@@ -138,7 +138,10 @@ def replay_through(socket: Path, requests: Iterable[Request]) -> float:
             keys = keys_of(request)
             task, reply = request.get("task"), request.get("output_length")
             named = kv.request(keys, task) if reply else None  # Only it can tell of a reply.
-            hits += _load(kv, keys, named.match().longest if named else kv.lookup(keys))
+            match = named and named.match()
+            hits += _load(kv, keys, match.longest if match else kv.lookup(keys))
+            if match:  # Unlike a lookup's hold, it does not end with the load.
+                kv.release(match.hold)
             kv.store(keys, [0] * len(keys), task=task).wait()
             if named:
                 named.end(request["output_length"])
