@@ -6,6 +6,7 @@ Run this file with a NAME, and with `tests` on PYTHONPATH, to add one from this 
 import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
