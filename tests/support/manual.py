@@ -44,7 +44,8 @@ def inline_code(page):
 
 
 def links(page):
-    return [span.attrs["href"] for span in _spans(page, "link_open")]
+    images = [span.attrs["src"] for span in _spans(page, "image")]
+    return images + [span.attrs["href"] for span in _spans(page, "link_open")]
 
 
 def anchors(page):
