@@ -53,4 +53,4 @@ def test_the_tables_show_the_rounds(capsys):
     tables = capsys.readouterr().out
     assert "| ucmd | 72.0% | 0.5 | 500.0 / 500.0 | 100.0 / 100.0 | 20,000.0 + 20.0 |" in tables
     assert "hold everything | 90.0% |" in tables
-    assert "nothing repeats | +2.0% (95% interval -0.5% to +4.5%) |" in tables
+    assert "nothing repeats | +2.0% (95% interval -0.4% to +4.4%) |" in tables
