@@ -86,12 +86,12 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
       in_dram = space.spec.windowed() ? 0 : std::min(in_dram, at);
       if (reads == kMaxQueuedReads || (at >= most && groups[group].window == 0)) break;
       reads += tiering_->reader.want(space, group, keys[at], at > 0 ? &keys[at - 1] : nullptr,
-                                     Reader::kPrefetch, now);
+                                     Reader::kWarm, now);
     }
     dram().policy().used(std::span(present).subspan(first));
   }
-  // No load will come for them, and only so much may await one.
-  if (reads > 0) {
+  // A probe of the stores reads for a load. None follows this, and only so much may await one.
+  if (tiering_) {
     for (const BlockId block : present) tiering_->reader.let_go(block);
   }
   return {.verdict = reads > 0 ? Verdict::kPending : Verdict::kEnd,

@@ -31,6 +31,7 @@ bool Reader::want(const Namespace& space, size_t group, const Hash& key, const H
       dram_.claim(group_id, key, space.spec.groups[group].window ? nullptr : parent);
   if (block >= marks_.size()) marks_.resize(block + size_t{1});
   Mark& mark = marks_[block];
+  mark.for_load = urgency != kWarm || (mark.for_load && !mark.idle());
   if (mark.reading == backend || mark.queued_on[urgency] == backend) {
     dram_.unclaim(block);
   } else {
@@ -44,7 +45,7 @@ bool Reader::coming(BlockId block) const {
   if (block >= marks_.size()) return false;
   const Mark& mark = marks_[block];
   if (mark.reading != kNowhere) return at_.backends[mark.reading].readable;
-  return mark.queued_on[kDemand] != kNowhere ||
+  return mark.queued_on[kDemand] != kNowhere || mark.queued_on[kWarm] != kNowhere ||
          (mark.queued_on[kPrefetch] != kNowhere && fresh_bytes_ < prefetch_bytes());
 }
 
@@ -76,8 +77,8 @@ Time Reader::advance(Time now) {
   Time next = next_expiry_;
   for (const BackendId backend : at_.backends.ever_present()) {
     Queue& queue = queues_[backend];
-    const auto& [demands, prefetches] = queue.reads;
-    const size_t before = demands.size() + prefetches.size();
+    const auto& prefetches = queue.reads[kPrefetch];
+    const size_t before = queue.size();
     // The reads of a backend that cannot be read move to another, or end.
     if (before == 0 ||
         (at_.backends[backend].readable && !at_.backends.can_launch(backend, JobKind::kRead))) {
@@ -85,10 +86,9 @@ Time Reader::advance(Time now) {
     }
     RunningJob running{JobKind::kRead, backend};
     Job job{.cutoff = at_.namespaces.retention.cutoff()};
-    fill(running, job, kDemand, now);
-    fill(running, job, kPrefetch, now);
+    for (const Urgency urgency : {kDemand, kPrefetch, kWarm}) fill(running, job, urgency, now);
     at_.backends.launch(std::move(running), std::move(job), now);
-    if (demands.size() + prefetches.size() < before) next = now;
+    if (queue.size() < before) next = now;
     if (!prefetches.empty())
       next = std::min(next, std::max(prefetches.front().deadline, queue.retry_at));
     if (now < queue.retry_at) next = std::min(next, queue.retry_at);
@@ -199,8 +199,9 @@ void Reader::land(const RunningJob& job, const Outcome& outcome, Time now) {
       from_drive ? at_.drives->tier.evict(move.drive_block)
                  : at_.stores.remove(group, key.block, job.backend - kFirstStore);
       // Another backend may have it.
+      const Urgency urgency = marks_[move.dram_block].for_load ? kPrefetch : kWarm;
       if ((space = at_.namespaces.of_group(group)))
-        want(*space, key.group, key.block, nullptr, kPrefetch, now);
+        want(*space, key.group, key.block, nullptr, urgency, now);
     }
   }
   for (const Move& move : job.moves) {
@@ -219,7 +220,8 @@ void Reader::arrive(const Move& move, const Namespace& space, Time now) {
   const uint32_t shards = space.shards_needed[key.group];
   if (!dram_.publish(move.dram_block, move.dram_entry, shards)) return;
   at_.namespaces.entry_added(key, &Namespace::dram);
-  expect_load(move.dram_block, shards, dram_.padded(key.bytes), now);
+  if (marks_[move.dram_block].for_load)
+    expect_load(move.dram_block, shards, dram_.padded(key.bytes), now);
 }
 
 void Reader::expect_load(BlockId block, uint32_t shards, uint64_t bytes, Time now) {

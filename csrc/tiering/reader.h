@@ -7,14 +7,15 @@
 namespace ucmd {
 
 // Brings blocks from the backends into DRAM, head first and with all their shards: first those
-// that a load is waiting for, and then, within a share of DRAM, those that a lookup has found.
-// Each backend has queues of its own, so none waits for another.
+// that a load is waiting for, then, within a share of DRAM, those that a lookup has found, and last
+// those that only warm the cache, for a pin or `KVCache.prefetch`. Each backend has queues of its
+// own, so none waits for another.
 //
-// A block that has arrived is *fresh* until each of its shards has been loaded, or for as long as a
-// hold would last. The policy does not evict a fresh block.
+// A block that has arrived for a load is *fresh* until each of its shards has been loaded, or for
+// as long as a hold would last. The policy does not evict a fresh block.
 class Reader {
  public:
-  enum Urgency : uint8_t { kDemand, kPrefetch };
+  enum Urgency : uint8_t { kDemand, kPrefetch, kWarm, kUrgencies };
 
   explicit Reader(Locations& locations);
   void set_lifetime(Duration lifetime) { lifetime_ = lifetime; }
@@ -54,13 +55,20 @@ class Reader {
     Time deadline;
   };
   struct Queue {
-    std::array<std::deque<PendingRead>, 2> reads;  // By urgency.
-    Time retry_at{};                               // After an error, or finding no room in DRAM.
+    std::array<std::deque<PendingRead>, kUrgencies> reads;
+    Time retry_at{};  // After an error, or finding no room in DRAM.
+
+    size_t size() const {
+      return reads[kDemand].size() + reads[kPrefetch].size() + reads[kWarm].size();
+    }
   };
   struct Mark {
-    std::array<BackendId, 2> queued_on{kNowhere, kNowhere};  // By urgency.
+    std::array<BackendId, kUrgencies> queued_on{kNowhere, kNowhere, kNowhere};
     BackendId reading = kNowhere;
     uint8_t failures = 0;
+    bool for_load = false;  // Of the read that is queued or running.
+
+    bool idle() const { return reading == kNowhere && queued_on == Mark{}.queued_on; }
   };
   struct Fresh {
     double unloaded = 0;  // Its share.

@@ -140,6 +140,40 @@ def test_prefetch_brings_a_prefix_from_a_drive_and_from_a_store(
     eventually(lambda: engine.kv.locate(prompt(2, 8)) == ["dram"] * 8)
 
 
+@pytest.mark.parametrize("way", ["prefetch", "prefetch without waiting", "pin", "lookup"])
+def test_blocks_that_are_never_loaded_hold_up_no_prefetch(start_daemon, start_engine, drive, way):
+    """A quarter of DRAM, 32 blocks here, may be read ahead of the loads that lookups announce."""
+    daemon = start_daemon("--ssd", f"{drive}:64M", "--hold-seconds", 600, dram="8M")
+    engine = start_engine(daemon.socket)
+    for seed in (1, 2, 3):
+        engine.store(prompt(seed, 32), durable=True)
+    daemon.end()
+    daemon.start()
+    eventually(lambda: engine.client.connected)
+    {
+        "prefetch": engine.kv.prefetch,
+        "prefetch without waiting": lambda keys: engine.kv.prefetch(keys, wait=False),
+        "pin": lambda keys: engine.kv.pin(keys, 600),
+        "lookup": engine.peek,
+    }[way](prompt(1, 32))
+    eventually(lambda: engine.kv.locate(prompt(1, 32)) == ["dram"] * 32)
+    assert engine.kv.prefetch(prompt(2, 32)) == 32
+    if way != "lookup":
+        assert engine.peek(prompt(3, 32)) == 32
+        eventually(lambda: engine.kv.locate(prompt(3, 32)) == ["dram"] * 32)
+
+
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_prefetch_displaces_what_a_full_dram_holds(start_daemon, start_engine, drive, policy):
+    daemon = start_daemon("--ssd", f"{drive}:128M", "--policy", policy, dram="8M")
+    engine = start_engine(daemon.socket)
+    for seed in range(6):
+        engine.store(prompt(seed, 64), durable=True)
+    for seed in range(6):
+        flood(engine)
+        assert engine.kv.prefetch(prompt(seed, 64)) == 64
+
+
 def test_with_no_daemon_they_are_misses(directory, start_engine):
     kv, keys = start_engine(directory / "none.sock").kv, prompt(1, 4)
     assert (kv.pin(keys, 1), kv.unpin(keys), kv.locate(keys), kv.prefetch(keys)) == (
