@@ -25,14 +25,10 @@ from ucmd.engine_shims.transformers.cache import CACHE_ARGUMENT
 from ucmd.engine_shims.transformers.checkpoints import checkpoints
 from ucmd.engine_shims.transformers.identity import Identifier
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 MODELS = {"llama": {}, **HYBRIDS}
 RECURRENT = ["qwen3_next", "granitemoehybrid", "mamba2", "falcon_h1", "lfm2"]
-
-
-@pytest.fixture(autouse=True)
-def one_thread(cleanups):
-    cleanups.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -1,58 +1,19 @@
-"""`ucmctl proxy` in front of small HTTP servers."""
+"""What `ucmctl proxy` relays between a client and one small HTTP server."""
 
 import contextlib
 import gzip
 import http.client
 import json
-import signal
 import socket
 import sys
 import threading
-from collections import Counter
 
 import pytest
-from typer.testing import CliRunner
 
-from support.daemon import UCMCTL, eventually, run
-from support.proxy import CHAT, Backend, Exchange, Proxy
-from ucmd.ctl.main import app
+from support.daemon import eventually, run
+from support.proxy import CHAT, Backend, Proxy, chat
 
 LIMIT = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with Backend() as backend, Proxy("--engine", f"{backend.url}/v1/", "--max-body=1M") as proxy:
-        yield backend, proxy
-
-
-@pytest.fixture
-def backend(shared):
-    shared[0].reset()
-    return shared[0]
-
-
-@pytest.fixture
-def proxy(shared, backend):
-    shared[1].wait_until(True)
-    yield shared[1]
-    eventually(lambda: shared[1].health()["engines"][0]["in_flight"] == 0)
-
-
-@pytest.fixture
-def start_fleet(cleanups):
-    def start(count):
-        backends = [cleanups.enter_context(Backend()) for _ in range(count)]
-        proxy = Proxy(*(f"--engine={backend.url}" for backend in backends))
-        return cleanups.enter_context(proxy), backends
-
-    return start
-
-
-def chat(topic, turns=1):
-    system = {"role": "system", "content": "Be brief. " * 30}
-    user = [{"role": "user", "content": f"{topic}, part {n}. " * 300} for n in range(turns)]
-    return {"model": "m", "messages": [system, *user]}
 
 
 def test_a_request_and_its_reply_pass_unchanged(proxy, backend):
@@ -302,51 +263,6 @@ def test_an_engines_other_paths_are_not_served(proxy, backend, path):
     assert not backend.received
 
 
-def test_conversations_spread_out_and_stay_until_their_engine_is_too_busy(start_fleet):
-    proxy, backends = start_fleet(3)
-    homes = {topic: proxy.ask(chat(topic))[1]["from"] for topic in range(9)}
-    assert Counter(homes.values()) == {backend.url: 3 for backend in backends}
-    for topic in (8, 8, 1, 4, 0, 7, 5):
-        assert proxy.ask(chat(topic, turns=3))[1]["from"] == homes[topic]
-
-    for backend in backends:
-        backend.reset()
-        backend.answer = Exchange.wait_for_hang_up
-    for _ in range(120):
-        proxy.send(chat(0))
-    eventually(lambda: sum(len(backend.received) for backend in backends) == 120)
-    assert max(len(backend.received) for backend in backends) <= 1.25 * 40 + 5
-
-
-def test_a_dead_engine_is_passed_over_and_rejoins(start_fleet, cleanups):
-    proxy, (first, second) = start_fleet(2)
-    first.kill()
-    assert [proxy.ask(chat(topic)) for topic in "ab"] == [(200, {"from": second.url})] * 2
-    assert proxy.log().count(f"{first.url} is set aside") == 1
-
-    second.kill()
-    status, reply = proxy.ask(chat("a"), f"{CHAT}?key=secret")
-    assert status == 502
-    assert reply["error"]["message"].startswith("no engine answered; http://127.0.0.1:")
-    assert proxy.ask(None, "/health", method="GET")[0] == 503
-    assert "secret" not in proxy.log()
-
-    cleanups.enter_context(Backend(first.server_port))
-    assert proxy.ask(chat("a")) == (200, {"from": first.url})  # Before any check has seen it.
-    proxy.wait_until(True, False)
-
-
-def test_an_unhealthy_engine_gets_nothing_and_no_request_brings_down_every_engine(start_fleet):
-    proxy, backends = start_fleet(4)
-    backends[0].health = 503
-    backends[1].health = 404
-    proxy.wait_until(False, True, True, True)
-    for backend in backends:
-        backend.answer = Exchange.drop
-    assert proxy.ask(chat("a"))[0] == 502
-    assert [len(backend.received) for backend in backends] == [0, 1, 1, 0]
-
-
 def test_headers_that_connection_names_stay_on_their_hop(proxy, backend):
     own = {"Connection": "keep-alive, X-Hop", "x-hop": "1", "X-Kept": "1"}
     backend.answer = lambda exchange: exchange.reply({}, headers=own.items())
@@ -361,128 +277,7 @@ def test_a_clients_own_transfer_parameters_reach_no_engine(proxy, backend, name)
     assert backend.last_json() == {"prompt": "x"}
 
 
-def test_only_what_is_safe_to_repeat_goes_to_a_second_engine(start_fleet):
-    proxy, backends = start_fleet(2)
-    for path, body, method, copies in [
-        (CHAT, {}, "POST", 2),
-        ("/v1/models", None, "GET", 4),  # aiohttp tries each engine twice with a GET.
-        ("/v1/responses", {"store": False}, "POST", 2),
-        ("/v1/responses", {}, "POST", 1),
-        (CHAT, {"store": True}, "POST", 1),
-        ("/v1/load_lora_adapter", {}, "POST", 1),
-    ]:
-        for backend in backends:
-            backend.reset()
-            backend.answer = Exchange.drop
-        assert proxy.ask(body, path, method=method)[0] == 502
-        assert sum(len(backend.received) for backend in backends) == copies, path
-
-
-def test_a_stored_response_is_found_on_whichever_engine_has_it(start_fleet):
-    proxy, backends = start_fleet(3)
-    for home in backends:
-        for backend in backends:
-            backend.reset()
-            if backend is not home:
-                backend.answer = lambda exchange: exchange.reply({}, 404)
-        found = 200, {"from": home.url}
-        assert proxy.ask({"previous_response_id": "resp_1"}, "/v1/responses") == found
-        assert proxy.ask(None, "/v1/responses/resp_1", method="GET") == found
-    home.answer = backends[0].answer
-    assert proxy.ask({"previous_response_id": "resp_2"}, "/v1/responses")[0] == 404
-
-
 def test_tokenize_is_served_on_request_and_opens_nothing_else(backend):
     with Proxy("--engine", backend.url, "--tokenize") as proxy:
         paths = "/tokenize", "/detokenize", "/tokenize/../sleep", "/sleep"
         assert [proxy.ask({}, path)[0] for path in paths] == [200, 200, 404, 404]
-
-
-def test_no_request_hangs_on_a_frozen_engine(cleanups):
-    frozen, other = (cleanups.enter_context(Backend()) for _ in range(2))
-    script = "import ucmd.proxy.pool as p; p._LONGEST_CHECK_SECONDS = 2; import ucmd.ctl.__main__"
-    flags = f"--engine={frozen.url}", f"--engine={other.url}"
-    proxy = cleanups.enter_context(Proxy(*flags, ucmctl=[sys.executable, "-c", script]))
-    other.health = 503
-    proxy.wait_until(True, False)
-
-    def answer(exchange):
-        if b"stream" in exchange.body:
-            exchange.begin_stream()
-            exchange.stream(b"data: 1\n")
-        exchange.wait_for_hang_up()
-
-    frozen.answer = answer
-    requests = ({}, CHAT), ({}, "/v1/responses"), ({"stream": True}, CHAT)
-    waiting, storing, streaming = (proxy.send(*each) for each in requests)
-    eventually(lambda: len(frozen.received) == 3)
-    other.health, frozen.health = 200, None
-    assert json.load(waiting.getresponse()) == {"from": other.url}
-    assert storing.getresponse().status == 502
-    with pytest.raises(http.client.IncompleteRead):
-        streaming.getresponse().read()
-    eventually(lambda: frozen.hang_ups >= 3)
-
-
-@pytest.mark.parametrize("signals", [1, 2])
-def test_one_signal_lets_replies_end_and_a_second_does_not(start_fleet, signals):
-    proxy, (backend,) = start_fleet(1)
-    stopping = threading.Event()
-    backend.answer = lambda exchange: stopping.wait(20) and exchange.reply(b"late")
-    connection = proxy.send(chat("a"))
-    eventually(lambda: backend.received)
-    proxy.process.terminate()
-    eventually(lambda: "stopping" in proxy.log())
-    if signals == 2:
-        proxy.process.send_signal(signal.SIGINT)
-        assert proxy.process.wait(10) == -signal.SIGINT
-    stopping.set()
-    if signals == 1:
-        assert connection.getresponse().read() == b"late"
-        assert proxy.process.wait(10) == 0
-
-
-@pytest.mark.parametrize(
-    ("flag", "message"),
-    [
-        ("--engine=ftp://a", "--engine: 'ftp://a' is not a URL; write it like"),
-        ("--engine=a:port", "'a:port' is not a URL"),
-        ("--engine=a..b", "'a..b' is not a URL"),
-        ("--engine=a b", "'a b' is not a URL"),
-        ("--prefill=a,", "--prefill: '' is not a URL"),
-        ("--decode=http://localhost:1/v1", "http://localhost:1 is given twice"),
-        ("--engine=http://me:secret@a", "cannot have a user, a password"),
-        ("--engine=http://me:secret,x@a", "cannot have a user, a password"),
-        ("--load-bound=0.9", "--load-bound must be from 1 to 1000, not 0.9"),
-        ("--load-bound=nan", "--load-bound must be"),
-        ("--prefill-timeout=0", "--prefill-timeout must be over 0"),
-        ("--max-body=big", "--max-body: 'big' is not a size"),
-        ("--max-body=0", "--max-body cannot be 0"),
-        ("--host=", "--host is empty"),
-    ],
-)
-def test_a_bad_flag_is_named(flag, message, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ucmd.proxy.run", None)  # So that nothing can start.
-    error = CliRunner().invoke(app, ["proxy", "--engine=localhost:1", flag]).exception
-    assert isinstance(error, ValueError)
-    assert message in str(error)
-    assert "secret" not in str(error)
-
-
-def test_a_port_in_use_gets_one_line(backend):
-    result = run([*UCMCTL, "proxy", "--engine", backend.url, "--port", backend.server_port])
-    assert result.returncode == 1
-    assert result.stderr == (
-        f"ucmctl: cannot listen on 127.0.0.1 port {backend.server_port}: "
-        "Address already in use; change --host or --port\n"
-    )
-
-
-def test_without_the_extra_ucmctl_starts_and_names_the_fix(backend):
-    script = (
-        "import sys; sys.modules.update(aiohttp=None, msgspec=None, uvloop=None); "
-        "from ucmd.ctl.main import main; main()"
-    )
-    result = run([sys.executable, "-c", script, "proxy", "--engine", backend.url])
-    assert result.returncode == 1
-    assert result.stderr == "ucmctl: the proxy needs uvloop; pip install 'ucmd[proxy]'\n"

@@ -155,3 +155,9 @@ class Backend(http.server.ThreadingHTTPServer):
 
     def __exit__(self, *error):
         self.kill()
+
+
+def chat(topic, turns=1):
+    system = {"role": "system", "content": "Be brief. " * 30}
+    user = [{"role": "user", "content": f"{topic}, part {n}. " * 300} for n in range(turns)]
+    return {"model": "m", "messages": [system, *user]}

@@ -16,6 +16,7 @@ TOLERANCE = 1e-4
 VOCABULARY = 256
 
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
 HYBRIDS = {
     "mistral": {"sliding_window": 40},
     "gemma3_text": {
@@ -51,6 +52,21 @@ HYBRIDS = {
         "first_k_dense_replace": 2,
     },
 }
+
+
+class OnPut(transformers.generation.BaseStreamer):
+    """Acts when the first new token comes."""
+
+    def __init__(self, action):
+        self.action, self.puts = action, 0
+
+    def put(self, tokens):
+        self.puts += 1
+        if self.puts == 2:
+            self.action()
+
+    def end(self):
+        pass
 
 
 def tiny_model(kind="llama", seed=0, device="cpu", **changes):
