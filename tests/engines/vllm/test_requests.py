@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 
-from engines.vllm.engine import counters, finish_saves, generate
+from engines.vllm.engine import agree, counters, finish_saves, generate
 from engines.vllm.stalls import step_until_idle
-from engines.vllm.test_faults import add
+from engines.vllm.test_faults import add, begin_load_after, run_to_the_end
 from support.daemon import UCMCTL
-from ucmd import Request
+from ucmd import Request, Transfer
 
 pytestmark = pytest.mark.parametrize("pair", ["full"], indirect=True)
 
@@ -48,6 +48,27 @@ def ask_admitting(llm, prompt, blocks):
 
     with mock.patch.object(Request, "match", admitting):
         generate(llm, [prompt], new_tokens=4)
+
+
+def waits_for_a_stalled_load(llm, prompt, other):
+    """Returns the waits with nothing else to do, those beside another request, and the reply."""
+    wait, waits = Transfer.wait, []
+
+    def counting(transfer, timeout=None):
+        waits.append(timeout)
+        return wait(transfer, timeout)
+
+    with (
+        mock.patch.object(Transfer, "done", return_value=False),
+        mock.patch.object(Transfer, "wait", counting),
+    ):
+        begin_load_after(llm, prompt, lambda: None)
+        alone = waits.copy()
+        add(llm, "other", other, new_tokens=4)
+        waits.clear()
+        for _ in range(4):
+            llm.llm_engine.step()
+    return alone, waits, run_to_the_end(llm)["loading"]
 
 
 def offered(engine):
@@ -87,3 +108,13 @@ def test_nothing_past_what_is_admitted_is_offered(pair, fresh):
     pair.first.call(ask_admitting, prompt, 2)
     assert offered(pair.first) == before + 2
     assert pair.second.ask(prompt).cached == 256
+
+
+def test_an_engine_waits_for_a_load_only_when_it_has_nothing_else_to_do(pair, fresh):
+    cold = pair.first.ask(prompt := fresh(1100))
+    pair.second.call(step_until_idle)
+    alone, beside, reply = pair.second.call(waits_for_a_stalled_load, prompt, fresh(9))
+    assert alone == [pytest.approx(0.003)]
+    assert beside == []
+    assert reply.cached > 0
+    assert agree(reply, cold)
