@@ -121,7 +121,7 @@ void Endpoint::answer(const Reply& reply, std::span<const std::byte> body) {
   pending_ |= reply.verdict == Verdict::kPending;
   if (!send(replies_, bytes_of(reply), body)) throw ProtocolError("replies are not being read");
   // A futex, because waking one can never block, whatever the client does to its descriptors.
-  if (replies_.must_wake_reader()) futex_wake(shared_.replies.written);
+  if (replies_.reader_is_asleep()) futex_wake(shared_.replies.written);
 }
 
 }  // namespace ucmd

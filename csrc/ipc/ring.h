@@ -34,8 +34,10 @@ class RingWriter {
   // Sends the parts as one message, or returns false if that would not leave `spare` bytes free.
   bool push(std::initializer_list<std::span<const std::byte>> parts, size_t spare = 0);
   // Ask after `push`: a reader that is not asleep by now will see the message.
-  // It is true once for each sleep, and the caller must then wake the reader.
-  bool must_wake_reader() { return ring_.reader_asleep.load() && ring_.reader_asleep.exchange(0); }
+  bool reader_is_asleep() const { return ring_.reader_asleep.load(); }
+  // The same, but true once for each sleep. Only for a way of waking that the reader still notices
+  // if it falls asleep afterwards, as it does an eventfd and does not a futex.
+  bool must_wake_reader() { return reader_is_asleep() && ring_.reader_asleep.exchange(0); }
 
  private:
   void write(std::span<const std::byte> bytes);
