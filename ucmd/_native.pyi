@@ -304,6 +304,7 @@ class Session:
         keys: bytes | list[bytes],
         start: int,
         afresh: bool,
+        for_load: bool,
         nap_seconds: float,
         /,
     ) -> bool:

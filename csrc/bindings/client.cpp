@@ -42,11 +42,11 @@ auto match(const Handle<Session>& session, const SpaceHandle& space, nb::handle 
 }
 
 bool poll_stores(const Handle<Session>& session, const SpaceHandle& space, nb::handle keys,
-                 uint32_t start, bool afresh, double patience_seconds) {
+                 uint32_t start, bool afresh, bool for_load, double patience_seconds) {
   const std::vector<Hash> hashes = keys_from(keys);
   try {
     std::optional<ReleasedGil> unlocked;
-    return session->poll_stores(*space.shared, hashes, start, afresh,
+    return session->poll_stores(*space.shared, hashes, start, afresh, for_load,
                                 from_seconds(patience_seconds), [&] {
                                   if (!unlocked) unlocked.emplace();
                                 });

@@ -84,9 +84,9 @@ class Cache {
     const uint32_t longest = matcher_.run(space, keys, request);
     const size_t start = matcher_.start(), limit = matcher_.limit();
     if (request.flags & kPolling) {
-      const bool pending = has_stores() && tiering_->probes.poll(space, keys.first(limit), start,
-                                                                 longest == limit - start,
-                                                                 request.flags & kAfresh, now);
+      const bool pending =
+          has_stores() && tiering_->probes.poll(space, keys.first(limit), start,
+                                                longest == limit - start, request.flags, now);
       return answer(Reply{pending ? Verdict::kPending : Verdict::kEnd}, std::span<const uint8_t>());
     }
     Reply reply{

@@ -3,12 +3,6 @@
 #include "cache/cache.h"
 
 namespace ucmd {
-namespace {
-
-constexpr uint64_t kPrefetchedShare = 2;  // Of DRAM, for one prefix.
-constexpr size_t kMaxQueuedReads = 4096;  // In one call.
-
-}  // namespace
 
 std::vector<BlockTier> Cache::locate(Attachment& client, const Request& request,
                                      std::span<const Hash> keys) {
@@ -67,12 +61,7 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
   const auto& groups = space.spec.groups;
   evict_expired(space, keys);
   size_t length = matcher_.run(space, keys, {});
-  uint64_t position_bytes = 0;
-  for (size_t group = 0; group < groups.size(); ++group) {
-    if (groups[group].window == 0) position_bytes += dram().padded(space.group_bytes[group]);
-  }
-  // A longer prefix would evict its own head as it came.
-  const uint64_t most = dram().capacity_bytes() / kPrefetchedShare / std::max(position_bytes, 1ul);
+  const size_t most = tiering_ ? tiering_->reader.warm_length(space) : 0;
   size_t in_dram = length, reads = 0;
   std::vector<BlockId> present;
   for (size_t group = 0; group < groups.size(); ++group) {
@@ -84,15 +73,11 @@ Reply Cache::prefetch(Attachment& client, const Request& request, std::span<cons
         continue;
       }
       in_dram = space.spec.windowed() ? 0 : std::min(in_dram, at);
-      if (reads == kMaxQueuedReads || (at >= most && groups[group].window == 0)) break;
+      if (at >= most && groups[group].window == 0) break;
       reads += tiering_->reader.want(space, group, keys[at], at > 0 ? &keys[at - 1] : nullptr,
                                      Reader::kWarm, now);
     }
     dram().policy().used(std::span(present).subspan(first));
-  }
-  // A probe of the stores reads for a load. None follows this, and only so much may await one.
-  if (tiering_) {
-    for (const BlockId block : present) tiering_->reader.let_go(block);
   }
   return {.verdict = reads > 0 ? Verdict::kPending : Verdict::kEnd,
           .count = static_cast<uint32_t>(in_dram),

@@ -7,7 +7,7 @@ namespace ucmd {
 void Cache::configure(const CacheSettings& settings) {
   const TieringOptions& below = settings.below;
   if (!tiering_ && (below.drives || below.stores != 0)) {
-    tiering_ = std::make_unique<Tiering>(dram(), namespaces_);
+    tiering_ = std::make_unique<Tiering>(dram(), namespaces_, pins_);
     matcher_.look_below(tiering_->at);
   }
   if (tiering_) {

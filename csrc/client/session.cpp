@@ -56,9 +56,10 @@ MatchResult Session::match(const NamespaceSpec& space, std::span<const Hash> key
 }
 
 bool Session::poll_stores(const NamespaceSpec& space, std::span<const Hash> keys, uint32_t start,
-                          bool afresh, Duration patience, const BeforeSleep& before_sleep) {
+                          bool afresh, bool for_load, Duration patience,
+                          const BeforeSleep& before_sleep) {
   const uint32_t before = sleep_mark();
-  const uint16_t flags = afresh ? kPolling | kAfresh : kPolling;
+  const uint16_t flags = kPolling | (afresh ? kAfresh : 0) | (for_load ? 0 : kNoLoad);
   const bool pending =
       match(space, keys, {.op = Op::kMatch, .flags = flags, .start = start}, before_sleep).pending;
   if (pending && patience > Duration::zero()) {

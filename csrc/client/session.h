@@ -67,7 +67,7 @@ class Session {
                     const BeforeSleep& before_sleep = {});
   // Returns whether the shared stores are still being asked, after a nap of `patience` if they are.
   bool poll_stores(const NamespaceSpec& space, std::span<const Hash> keys, uint32_t start,
-                   bool afresh, Duration patience, const BeforeSleep& before_sleep);
+                   bool afresh, bool for_load, Duration patience, const BeforeSleep& before_sleep);
   // Asks once, and naps for `patience` if more is coming.
   MatchResult prefetch(const NamespaceSpec& space, std::span<const Hash> keys, Duration patience);
   bool renew(uint64_t hold);

@@ -90,6 +90,7 @@ enum RequestFlags : uint16_t {
   kEssential = 256,      // kReserve: the policy may not decline it.
   kHandoff = 512,        // kMatch, kAcquire: a prefill engine has just stored it, so it is no hit.
   kFollowsGrant = 1024,  // kReserve: `parent` is in a grant that this client has yet to commit.
+  kNoLoad = 2048,  // With kPolling: no load follows, so what is found is read as for kPrefetch.
 };
 
 using TaskLabel = std::array<char, kMaxTaskBytes>;  // Padded with NULs.

@@ -40,11 +40,12 @@ StoreIndex::Stores Probes::readable_stores() const {
 }
 
 Probes::Probe* Probes::find_or_start(const Namespace& space, std::span<const Hash> keys,
-                                     size_t start, bool complete, Time now) {
+                                     size_t start, bool complete, bool for_load, Time now) {
   if (start == keys.size()) return nullptr;
   const uint64_t id = id_of(space, keys.subspan(start));
   if (const auto found = probes_.find(id); found != probes_.end()) {
     Probe& probe = found->second;
+    probe.for_load |= for_load;
     // One that was late is remembered until the lookup that it was for has counted its misses.
     const Time forget_at = now + (probe.overdue ? 5 : 1) * kLinger;
     if (probe.phase == Phase::kEnded) probe.forget_at = std::min(probe.forget_at, forget_at);
@@ -67,18 +68,19 @@ Probes::Probe* Probes::find_or_start(const Namespace& space, std::span<const Has
                           .end = keys.size(),
                           .deadline = now + deadline_,
                           .cursor = before,
-                          .round_blocks = kFirstRoundBlocks});
+                          .round_blocks = kFirstRoundBlocks,
+                          .for_load = for_load});
 }
 
 bool Probes::poll(const Namespace& space, std::span<const Hash> keys, size_t start, bool complete,
-                  bool afresh, Time now) {
-  if (afresh && !complete && start < keys.size()) {
+                  uint16_t flags, Time now) {
+  if (flags & kAfresh && !complete && start < keys.size()) {
     // One that was late stays, so that a slow store does not cost the same prompt two waits.
     const auto old = probes_.find(id_of(space, keys.subspan(start)));
     if (old != probes_.end() && old->second.phase == Phase::kEnded && !old->second.overdue)
       probes_.erase(old);
   }
-  Probe* probe = find_or_start(space, keys, start, complete, now);
+  Probe* probe = find_or_start(space, keys, start, complete, !(flags & kNoLoad), now);
   if (probe == nullptr || probe->phase == Phase::kEnded) return false;
   probe->overdue |= now >= probe->deadline;
   return probe->polled = now < probe->deadline;
@@ -265,6 +267,10 @@ void Probes::prefetch(Probe& probe, const Namespace& space, Time now) {
   std::vector<BlockId> present;
   for (uint16_t group = 0; group < groups; ++group) {
     const size_t begin = probe.start + window_start(space.spec.groups[group], end - probe.start);
+    if (!probe.for_load) {
+      warm(probe, space, group, begin, end, now);
+      continue;
+    }
     const size_t most = std::min<uint64_t>(kMaxPrefetched / groups,
                                            reader_.prefetch_bytes() / space.group_bytes[group] + 1);
     for (size_t at = begin, count = 0; at < end && count < most; ++at) {
@@ -286,6 +292,16 @@ void Probes::prefetch(Probe& probe, const Namespace& space, Time now) {
   if (probe.asked.empty()) return;
   for (const BlockId block : present) {
     reader_.expect_load(block, at_.dram.index()[block].shards, 0, now);
+  }
+}
+
+void Probes::warm(const Probe& probe, const Namespace& space, size_t group, size_t begin,
+                  size_t end, Time now) {
+  if (space.spec.groups[group].window == 0) end = std::min(end, reader_.warm_length(space));
+  for (size_t at = begin; at < end; ++at) {
+    const Hash& key = probe.keys[at];
+    if (at_.dram.is_whole(at_.dram.index().find(space.first_group + group, key))) continue;
+    reader_.want(space, group, key, at ? &probe.keys[at - 1] : nullptr, Reader::kWarm, now);
   }
 }
 

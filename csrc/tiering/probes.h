@@ -21,12 +21,12 @@ class Probes {
 
   // Both take a prompt up to the end of the part that is wanted, which begins at `start`, and start
   // a probe unless `complete` says that it is all a hit. The first says if the probe is pending,
-  // and with `afresh` does not take the answer of one that has ended.
+  // and takes the flags kAfresh and kNoLoad.
   bool poll(const Namespace& space, std::span<const Hash> keys, size_t start, bool complete,
-            bool afresh, Time now);
+            uint16_t flags, Time now);
   void looked_up(const Namespace& space, std::span<const Hash> keys, size_t start, bool complete,
                  Time now) {
-    find_or_start(space, keys, start, complete, now);
+    find_or_start(space, keys, start, complete, true, now);
   }
   // Whether a poll for this part of a prompt has been given up at its deadline.
   bool awaited_in_vain(const Namespace& space, std::span<const Hash> wanted) const;
@@ -59,12 +59,13 @@ class Probes {
     Time asked_at{};
     StoreIndex::Stores unanswered = 0;
     Time forget_at = Time::max();
+    bool for_load = false;  // Otherwise it only warms the cache, and ends before its reads do.
     bool polled = false;
     bool overdue = false;
   };
 
   Probe* find_or_start(const Namespace& space, std::span<const Hash> keys, size_t start,
-                       bool complete, Time now);
+                       bool complete, bool for_load, Time now);
   StoreIndex::Stores readable_stores() const;
   bool missing(const Probe& probe, const Namespace& space, Question block, Time now);
   Time step(uint64_t id, Probe& probe, const Namespace& space, Time now);
@@ -72,6 +73,8 @@ class Probes {
   void choose_from_windows(Probe& probe, const Namespace& space, Time now);
   void ask(uint64_t id, Probe& probe, const Namespace& space, Time now);
   void prefetch(Probe& probe, const Namespace& space, Time now);
+  void warm(const Probe& probe, const Namespace& space, size_t group, size_t begin, size_t end,
+            Time now);
 
   Locations& at_;
   Reader& reader_;

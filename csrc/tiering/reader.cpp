@@ -6,6 +6,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr uint64_t kPrefetchShare = 4;       // Of DRAM.
+constexpr uint64_t kWarmShare = 2;           // Of DRAM, for one prefix.
+constexpr size_t kMaxWarmReads = 1 << 18;    // In a queue. They have no deadline.
 constexpr size_t kMaxFreshBlocks = 1 << 15;  // They are swept in one go.
 constexpr size_t kReadsPerStep = 1024;
 constexpr size_t kMarksPerStep = 1 << 15;
@@ -21,22 +23,33 @@ uint64_t Reader::prefetch_bytes() const {
   return fresh_.size() < kMaxFreshBlocks ? dram_.capacity_bytes() / kPrefetchShare : 0;
 }
 
+size_t Reader::warm_length(const Namespace& space) const {
+  uint64_t position_bytes = 0;
+  for (size_t group = 0; group < space.spec.groups.size(); ++group) {
+    if (space.spec.groups[group].window == 0)
+      position_bytes += dram_.padded(space.group_bytes[group]);
+  }
+  return dram_.capacity_bytes() / kWarmShare / std::max(position_bytes, 1ul);
+}
+
 bool Reader::want(const Namespace& space, size_t group, const Hash& key, const Hash* parent,
                   Urgency urgency, Time now) {
   const BackendId backend = at_.locate(space, group, key);
   if (backend == kNowhere) return false;
+  std::deque<PendingRead>& reads = queues_[backend].reads[urgency];
+  if (urgency == kWarm && reads.size() >= kMaxWarmReads) return false;
   const GroupId group_id = space.first_group + group;
   if (!at_.backends.is_drive(backend)) at_.stores.keep(group_id, key, now);
   const BlockId block =
       dram_.claim(group_id, key, space.spec.groups[group].window ? nullptr : parent);
   if (block >= marks_.size()) marks_.resize(block + size_t{1});
   Mark& mark = marks_[block];
-  mark.for_load = urgency != kWarm || (mark.for_load && !mark.idle());
+  mark.for_load |= urgency == kDemand;
   if (mark.reading == backend || mark.queued_on[urgency] == backend) {
     dram_.unclaim(block);
   } else {
     mark.queued_on[urgency] = backend;
-    queues_[backend].reads[urgency].push_back({block, now + lifetime_});
+    reads.push_back({block, urgency == kWarm ? Time::max() : now + lifetime_});
   }
   return true;
 }
@@ -156,6 +169,8 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
   };
   // It may also spill the shards that DRAM does have, hence the second time.
   if (!dram_.make_room(pages_missing()) || !dram_.make_room(pages_missing())) return false;
+  // A block that a lookup wants too would otherwise pass the share that may await loads.
+  const bool for_load = urgency != kWarm || marks_[block].queued_on[kDemand] != kNowhere;
   for (const EntryKey& key : keys) {
     const EntryId from =
         from_drive ? at_.drives->tier.entry_of(source, key.space, key.shard) : kNone;
@@ -164,8 +179,10 @@ bool Reader::add_block(RunningJob& running, Job& job, BlockId block, Urgency urg
         dram_.create(key, from_drive ? at_.drives->tier.entries()[from].stamp : Stamp{});
     if (copy == kNone) continue;
     at_.add_move(running, job, {copy, block, from, source});
-    marks_[block].queued_on.fill(kNowhere);
-    marks_[block].reading = running.backend;
+    Mark& mark = marks_[block];
+    mark.for_load = for_load;
+    mark.queued_on.fill(kNowhere);
+    mark.reading = running.backend;
   }
   return true;
 }

@@ -44,6 +44,8 @@ class Reader {
   // Whether it will arrive with no help from a load.
   bool coming(BlockId block) const;
   uint64_t prefetch_bytes() const;
+  // The blocks of a prefix that may be read with kWarm. A longer one would evict its own head.
+  size_t warm_length(const Namespace& space) const;
 
   // Launches a job on each backend that can take one. Returns when to call again.
   Time advance(Time now);
@@ -66,9 +68,7 @@ class Reader {
     std::array<BackendId, kUrgencies> queued_on{kNowhere, kNowhere, kNowhere};
     BackendId reading = kNowhere;
     uint8_t failures = 0;
-    bool for_load = false;  // Of the read that is queued or running.
-
-    bool idle() const { return reading == kNowhere && queued_on == Mark{}.queued_on; }
+    bool for_load = false;  // Of the read that is running.
   };
   struct Fresh {
     double unloaded = 0;  // Its share.

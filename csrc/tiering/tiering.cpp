@@ -15,8 +15,12 @@ Duration read_lifetime(Duration hold_lifetime) {
 
 }  // namespace
 
-Tiering::Tiering(Tier& dram, Namespaces& namespaces)
-    : at{dram, namespaces, Backends(dram)}, reader(at), writer(at), probes(at, reader) {
+Tiering::Tiering(Tier& dram, Namespaces& namespaces, const PinnedPrefixes& pins)
+    : at{dram, namespaces, Backends(dram)},
+      reader(at),
+      writer(at),
+      probes(at, reader),
+      pins_(pins) {
   reader.on_fetched = [this](BlockId block, Time now) { writer.fetched(block, now); };
   dram.spill = [this] { return spill() || writer.give_way(); };
 }
@@ -146,15 +150,15 @@ void Tiering::abandon(BackendId backend, Time now) {
   for (const uint64_t id : ids) finish(id, {}, now);
 }
 
-// When holds, or one long prefix, fill DRAM, any block that a backend has may go: it is still a
-// hit.
+// When holds, or one long prefix, fill DRAM, a block that a backend has may go, for it is still a
+// hit. Only a pinned prefix is promised a place in DRAM.
 bool Tiering::spill() {
   if (nothing_to_spill_) return false;
   Tier& dram = at.dram;
   for (size_t probes = std::min(dram.index().id_limit(), kMaxSpillProbes); probes > 0; --probes) {
     spill_at_ = (spill_at_ + 1) % dram.index().id_limit();
     const Block& block = dram.index()[spill_at_];
-    if (!block.resident() || reader.awaited(spill_at_)) continue;
+    if (!block.resident() || reader.awaited(spill_at_) || pins_.covers(spill_at_)) continue;
     bool pinned = false;
     dram.for_each_entry(spill_at_, [&](EntryId id) { pinned |= dram.entries()[id].pins > 0; });
     const Namespace& space = *at.namespaces.of_group(block.group);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cache/grant.h"
+#include "cache/pinned_prefixes.h"
 #include "tiering/probes.h"
 #include "tiering/writer.h"
 
@@ -17,7 +18,7 @@ struct TieringOptions {
 // which order, and never waits: each backend's worker process carries out its jobs.
 class Tiering {
  public:
-  Tiering(Tier& dram, Namespaces& namespaces);
+  Tiering(Tier& dram, Namespaces& namespaces, const PinnedPrefixes& pins);
 
   // A backend that goes must have been abandoned, and a drive's blocks evicted.
   void configure(const TieringOptions& options, Duration hold_lifetime);
@@ -48,6 +49,7 @@ class Tiering {
  private:
   bool spill();
 
+  const PinnedPrefixes& pins_;
   BlockId spill_at_ = 0;
   bool nothing_to_spill_ = false;  // In this turn, or else one store could search for every block.
   bool progressed_ = false;

@@ -128,17 +128,7 @@ class KVCache:
         """
         if not 0 <= start <= len(keys):
             raise ValueError(f"start must be from 0 to {len(keys)}, but is {start}")
-        _check_length(keys)
-        session = self._session()
-        if session is None or not session.has_stores():
-            return True
-        hashes = native_keys(keys)
-        if not wait:
-            return not session.poll_stores(self._spec, hashes, start, False, 0)
-        afresh = True
-        while session.poll_stores(self._spec, hashes, start, afresh, _NAP_SECONDS):
-            afresh = False
-        return True
+        return self._poll_stores(keys, wait, start, for_load=True)
 
     def locate(self, keys: Sequence[bytes]) -> list[str | None]:
         """The tier of each block of the longest hit: `hbm`, `dram`, `ssd` or `store`.
@@ -157,7 +147,7 @@ class KVCache:
 
         Returns how many leading blocks are there. With `wait=False` it only starts that.
         """
-        self.fetch(keys, wait)
+        self._poll_stores(keys, wait, 0, for_load=False)
         hashes, count, arrived, deadline = native_keys(keys), 0, -1, 0.0
         while session := self._session():
             answer = session.prefetch(self._spec, hashes, _NAP_SECONDS if wait else 0)
@@ -265,6 +255,19 @@ class KVCache:
         if session is None:
             runtime.faults.note(Fault.DETACHED)
         return session
+
+    def _poll_stores(self, keys: Sequence[bytes], wait: bool, start: int, for_load: bool) -> bool:
+        _check_length(keys)
+        session = self._session()
+        if session is None or not session.has_stores():
+            return True
+        hashes = native_keys(keys)
+        if not wait:
+            return not session.poll_stores(self._spec, hashes, start, False, for_load, 0)
+        afresh = True
+        while session.poll_stores(self._spec, hashes, start, afresh, for_load, _NAP_SECONDS):
+            afresh = False
+        return True
 
     def _pin(self, keys: Sequence[bytes], milliseconds: int, salt: int) -> int:
         _check_length(keys)

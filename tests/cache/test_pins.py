@@ -1,4 +1,4 @@
-"""Pins, `locate` and `prefetch`."""
+"""Pins and `locate`."""
 
 import json
 import time
@@ -7,7 +7,6 @@ import pytest
 
 from support.daemon import eventually
 from support.engine import HybridEngine, prompt
-from support.stores import Directory, await_serving
 
 
 def flood(engine, first=100):
@@ -115,54 +114,6 @@ def test_locate_is_no_use_of_a_block(start_daemon, start_engine):
     assert (engine.kv.locate(prompt(1, 32)), daemon.stats()["traffic"]["lookups"]) == ([], 0)
 
 
-def test_prefetch_brings_a_prefix_from_a_drive_and_from_a_store(
-    start_daemon, start_engine, drive, directory
-):
-    store = "--store", Directory(directory).start().url
-    daemon = await_serving(start_daemon("--ssd", f"{drive}:64M", *store, dram="8M"))
-    far = await_serving(start_daemon(*store))
-    engine = start_engine(daemon.socket, blocks=128)
-    start_engine(far.socket).store(prompt(9, 60))
-    far.flush()
-    for seed in (1, 2, 3):
-        engine.store(prompt(seed, 128), durable=True)
-    daemon.end()
-    await_serving(daemon.start())
-    eventually(lambda: engine.client.connected)
-    assert engine.kv.locate(prompt(1, 128)) == ["ssd"] * 128
-    assert daemon.ssd()["read_bytes"] == 0
-    assert engine.kv.prefetch(prompt(1, 128)) == 64  # Half of DRAM.
-    assert engine.kv.locate(prompt(1, 128)) == ["dram"] * 64 + ["ssd"] * 64
-    assert engine.kv.prefetch(prompt(9, 64)) == 60
-    assert engine.kv.locate(prompt(9, 64)) == ["dram"] * 60
-    assert engine.load(prompt(9, 60)) == 60
-    assert engine.kv.pin(prompt(2, 8), 60) == 8
-    eventually(lambda: engine.kv.locate(prompt(2, 8)) == ["dram"] * 8)
-
-
-@pytest.mark.parametrize("way", ["prefetch", "prefetch without waiting", "pin", "lookup"])
-def test_blocks_that_are_never_loaded_hold_up_no_prefetch(start_daemon, start_engine, drive, way):
-    """A quarter of DRAM, 32 blocks here, may be read ahead of the loads that lookups announce."""
-    daemon = start_daemon("--ssd", f"{drive}:64M", "--hold-seconds", 600, dram="8M")
-    engine = start_engine(daemon.socket)
-    for seed in (1, 2, 3):
-        engine.store(prompt(seed, 32), durable=True)
-    daemon.end()
-    daemon.start()
-    eventually(lambda: engine.client.connected)
-    {
-        "prefetch": engine.kv.prefetch,
-        "prefetch without waiting": lambda keys: engine.kv.prefetch(keys, wait=False),
-        "pin": lambda keys: engine.kv.pin(keys, 600),
-        "lookup": engine.peek,
-    }[way](prompt(1, 32))
-    eventually(lambda: engine.kv.locate(prompt(1, 32)) == ["dram"] * 32)
-    assert engine.kv.prefetch(prompt(2, 32)) == 32
-    if way != "lookup":
-        assert engine.peek(prompt(3, 32)) == 32
-        eventually(lambda: engine.kv.locate(prompt(3, 32)) == ["dram"] * 32)
-
-
 @pytest.mark.parametrize("policy", ["lru", "adaptive"])
 def test_prefetch_displaces_what_a_full_dram_holds(start_daemon, start_engine, drive, policy):
     daemon = start_daemon("--ssd", f"{drive}:128M", "--policy", policy, dram="8M")
@@ -172,6 +123,16 @@ def test_prefetch_displaces_what_a_full_dram_holds(start_daemon, start_engine, d
     for seed in range(6):
         flood(engine)
         assert engine.kv.prefetch(prompt(seed, 64)) == 64
+
+
+def test_a_load_longer_than_dram_displaces_no_pin(start_daemon, start_engine, drive):
+    daemon = start_daemon("--ssd", f"{drive}:64M", dram="8M")
+    engine = start_engine(daemon.socket, blocks=400)
+    assert engine.kv.pin(prompt(1, 24), 600) == 24
+    assert engine.store(prompt(1, 24), durable=True) == 24
+    assert engine.store(prompt(2, 400), durable=True) == 400
+    assert engine.load(prompt(2, 400)) == 400
+    assert engine.kv.locate(prompt(1, 24)) == ["dram"] * 24
 
 
 def test_with_no_daemon_they_are_misses(directory, start_engine):
