@@ -16,6 +16,7 @@ from support.daemon import UCMCTL, eventually, on_a_terminal
 from support.engine import Engine, HybridEngine, prompt
 from support.mid_copy import BLOCK_BYTES, BLOCKS, pause_in_mid_copy
 from support.stores import Directory, await_serving, fetch_and_load
+from ucmd import _native
 
 MIB = 1 << 20
 
@@ -46,7 +47,7 @@ def await_drives(daemon, count):
 
 
 @pytest.mark.parametrize("backing", ["shm", "memfd"])
-@pytest.mark.parametrize("policy", ["lru", "lfu", "arc", "unicache", "adaptive"])
+@pytest.mark.parametrize("policy", _native.policy_names())
 def test_dram_grows_and_shrinks_under_an_attached_engine(
     start, file, start_engine, backing, policy
 ):

@@ -61,6 +61,14 @@ def test_the_commands_and_flags_that_a_page_shows_exist(page):
             assert start[1] in targets, line
 
 
+@each_page
+def test_the_tables_of_a_page_are_whole(page):
+    for table in re.findall(r"(?:^\|.*\n)+", page.read_text(), re.M):
+        rows = table.splitlines()
+        assert re.fullmatch(r"(\|:?-+:?)+\|", rows[1]), table
+        assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1, table
+
+
 def test_the_reference_has_every_setting_and_command():
     spans = manual.inline_code("docs/configuration.md")
     flags = flags_in(spans)

@@ -17,9 +17,13 @@ from support.splits import Model
 from support.stores import PASSWORD, await_serving, fetch_and_load, state_of
 from ucmd import Client, block_hashes
 
-WITH_SERVERS = stores.KINDS[1:]
+WITH_SERVERS = [kind for kind in stores.KINDS if kind is not stores.Directory]
+WITH_NAMES = [kind for kind in stores.KINDS if kind is not stores.S3]
 by_name = pytest.mark.parametrize(  # test_s3.py has these tests for objects.
-    "store", stores.KINDS[:-1], indirect=True, ids=lambda kind: kind.__name__
+    "store",
+    WITH_NAMES,
+    indirect=True,
+    ids=lambda kind: kind.__name__,
 )
 _DAMAGE = """
 import os, sys

@@ -70,7 +70,7 @@ def serve(
         str | None, _option("NAME", "Eviction: adaptive (the default), lru, lfu, arc or unicache.")
     ] = None,
     history: Annotated[
-        str | None, _option("SIZE", "The policy's memory of evicted blocks. Default: 1% of a tier.")
+        str | None, _option("SIZE", "The policy's memory of evicted blocks. Default: 1% of DRAM.")
     ] = None,
     decline_stores: Annotated[
         bool | None,
