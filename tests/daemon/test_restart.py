@@ -156,16 +156,16 @@ def test_models_that_are_only_on_ssd_leave_room_in_the_table(start_daemon, start
     assert daemon.crash_and_restart().dram()["blocks"] == 32
 
 
-# On SIGUSR2, the daemon gets a SIGTERM at a place that drops exceptions, as a finalizer does.
+# On SIGUSR2, the daemon gets a SIGTERM in a finalizer, whose exceptions Python prints and drops.
 SWALLOWING_DAEMON = """
-import contextlib, signal, sys
+import signal, sys
 from ucmd.daemon.main import main
 
-def swallow(*_):
-    with contextlib.suppress(BaseException):
+class Swallow:
+    def __del__(self):
         signal.raise_signal(signal.SIGTERM)
 
-signal.signal(signal.SIGUSR2, swallow)
+signal.signal(signal.SIGUSR2, lambda *_: Swallow())
 del sys.argv[1:4]
 main()
 """

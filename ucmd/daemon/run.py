@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -53,6 +54,7 @@ class _StopSignals:
 
     def __init__(self) -> None:
         self._received: int | None = None
+        sys.unraisablehook = self._report_lost
         for number in _STOP_SIGNALS:
             signal.signal(number, self._receive)
 
@@ -65,6 +67,11 @@ class _StopSignals:
         if not self._received:  # A second signal must not cut the clean-up short.
             self._received = number
             self.check()
+
+    @staticmethod
+    def _report_lost(lost: "sys.UnraisableHookArgs") -> None:
+        if not isinstance(lost.exc_value, _Stop):
+            sys.__unraisablehook__(lost)
 
 
 def run(source: Source, loaded: Config) -> NoReturn:
