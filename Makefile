@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SANITIZED_TESTS := $(foreach name,sharing holds_and_eviction groups_and_shards against_a_model \
-  bad_clients fuzz daemon_faults host_copier purge_backends pins families layer_wise,\
+  bad_clients fuzz daemon_faults host_copier purge_backends pins prefetch families layer_wise,\
   $(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 .PHONY: install demo test test-gpu-double chaos fuzz soak test-packaging test-chart test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
@@ -33,8 +33,9 @@ $(VENV)/.installed: $(VENV)/.requirements pyproject.toml CMakeLists.txt $(NATIVE
 demo: install
 	$(BIN)/ucmctl demo
 
+# By default, the files with few but long tests would all be left to the end.
 test: install
-	$(BIN)/pytest $(or $(ARGS),-n 3 --dist loadfile)
+	$(BIN)/pytest $(or $(ARGS),-n 3 --dist loadfile --no-loadscope-reorder)
 
 test-gpu-double: install
 	$(BIN)/pytest -n 2 --dist loadfile $(or $(ARGS),tests/gpu)
