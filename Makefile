@@ -89,9 +89,12 @@ VLLM_VERSION ?= $(lastword $(VLLM_VERSIONS))
 VLLM_VENV ?= .venv-vllm$(addprefix -,$(filter-out $(lastword $(VLLM_VERSIONS)),$(VLLM_VERSION)))
 VLLM := tests/engines/vllm/cpu/run $(VLLM_VENV)
 .PHONY: install-vllm test-vllm test-vllm-short test-vllm-oldest test-vllm-all chaos-vllm
-.PHONY: bench-vllm bench-serving bench-slow-tiers
+.PHONY: install-vllm-oldest bench-vllm bench-serving bench-slow-tiers
 
 install-vllm: install $(VLLM_VENV)/.vllm-$(VLLM_VERSION)
+
+install-vllm-oldest:
+	$(MAKE) install-vllm VLLM_VERSION=$(firstword $(VLLM_VERSIONS))
 
 $(VLLM_VENV)/.vllm-$(VLLM_VERSION): tests/engines/vllm/cpu/setup | $(VENV)/.requirements
 	$< $(BIN)/python $(VLLM_VENV) $(VLLM_VERSION)
