@@ -16,6 +16,10 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SANITIZED_TESTS := $(foreach name,sharing holds_and_eviction groups_and_shards against_a_model \
   bad_clients fuzz daemon_faults host_copier purge_backends pins prefetch families layer_wise,\
   $(wildcard tests/test_$(name).py tests/*/test_$(name).py))
+# ThreadSanitizer doubles their time, so it runs those in which threads meet.
+RACING_TESTS := $(filter-out %_a_model.py %_fuzz.py %_pins.py %_prefetch.py %_families.py,\
+  $(SANITIZED_TESTS)) -k 'not odd_sizes' \
+  tests/client/test_families.py::test_splits_that_race_under_eviction_never_load_wrong_bytes
 
 .PHONY: install demo test test-gpu-double chaos fuzz soak test-packaging test-chart test-monitoring test-sanitizers test-gpu gpu-wheels bench bench-quick lint format clean
 
@@ -59,7 +63,7 @@ test-monitoring: install
 
 test-sanitizers: install
 	scripts/test-sanitized $(BIN)/python address,undefined $(SANITIZED_TESTS)
-	scripts/test-sanitized $(BIN)/python thread $(filter-out %_a_model.py,$(SANITIZED_TESTS))
+	scripts/test-sanitized $(BIN)/python thread $(RACING_TESTS)
 
 # On a machine with a GPU and a CUDA build of torch. It needs no network, given `make gpu-wheels`.
 # STEPS names some of: bench registration paths first-token killed-client tests.
