@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import itertools
 import logging
 import multiprocessing
 import os
@@ -25,6 +26,16 @@ _HANG_SECONDS = 60
 _LIFE_SECONDS = 3600
 _SLAB_BYTES = 48 << 20
 _FAULTS_PER_AUDIT = 100
+# What a run meets is up to chance and the machine's speed, so it goes on until it has met these.
+AT_LEAST = collections.Counter(
+    {
+        "bytes checked": 100 << 20,
+        "blocks read from SSD": 1,
+        "entries read from the store": 1,
+        "damaged entries caught": 1,
+    }
+)
+_MOST_EXTRA_FAULTS = 100
 # Two clients share a namespace. The third's blocks are no multiple of any page, and the last has
 # shards and windows.
 _BLOCK_BYTES = 64 << 10, 64 << 10, 200_004, None
@@ -93,21 +104,35 @@ class Chaos:
         self._daemon = Daemon(directory / "ucmd.sock", ["--config", self._file.path])
         self._stopped_worker = None
         self._clients = [_Client(self._daemon.socket, size, self._choose) for size in _BLOCK_BYTES]
-        self.totals = collections.Counter()
+        self._totals = collections.Counter()
 
     def run(self, faults):
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
-        rounds = [self._choose.sample(kinds, len(kinds)) for _ in range(faults // len(kinds) + 1)]
-        plan = [fault for each in rounds for fault in each][:faults]
+        plan = (
+            fault for _ in itertools.count() for fault in self._choose.sample(kinds, len(kinds))
+        )
         with contextlib.ExitStack() as stack:
             stack.callback(self._daemon.clean_up)
             self._daemon.start()
             for first in range(0, faults, _FAULTS_PER_AUDIT):
-                self._under_load(plan[first : first + _FAULTS_PER_AUDIT])
+                planned = itertools.islice(plan, min(_FAULTS_PER_AUDIT, faults - first))
+                self._under_load(itertools.chain(planned, self._until_enough(plan)))
+                seen = self._seen()  # The audit's reload may replace a backend, and its counts.
                 self._audit()
                 print(f"{min(first + _FAULTS_PER_AUDIT, faults)} faults survived", flush=True)
-        self.totals["bytes checked"] = sum(each.checked_bytes.value for each in self._clients)
-        return self.totals
+        return seen
+
+    def _seen(self):
+        checked = sum(client.checked_bytes.value for client in self._clients)
+        return (
+            self._totals + self._daemon_counts() + collections.Counter({"bytes checked": checked})
+        )
+
+    def _until_enough(self, plan):
+        for _ in range(_MOST_EXTRA_FAULTS):
+            if self._seen() >= AT_LEAST:
+                return
+            yield next(plan)
 
     def _under_load(self, faults):
         with contextlib.ExitStack() as stack:
@@ -118,7 +143,7 @@ class Chaos:
                 self._wait_for_progress()
                 time.sleep(self._choose.uniform(0, 0.1))
                 fault()
-                self.totals[fault.__name__.removeprefix("fault_").replace("_", " ")] += 1
+                self._totals[fault.__name__.removeprefix("fault_").replace("_", " ")] += 1
             self._wait_for_progress()
 
     def _wait_for_progress(self):
@@ -144,13 +169,19 @@ class Chaos:
         eventually(lambda: daemon.dram()["used_bytes"] == daemon.ssd()["used_bytes"] == 0, 20)
         eventually(lambda: daemon.dram()["allocated_bytes"] == 24 << 20)
 
-    def _restart(self, number):
+    def _daemon_counts(self):
+        """They begin again with each daemon, and with each backend that a reload adds."""
         stats = self._daemon.stats()
-        for store in stats["stores"]:
-            self.totals["entries read from the store"] += store["read_entries"]
-        self.totals["blocks read from SSD"] += stats["ssd"].get("loaded_blocks", 0)
-        for backend in stats["ssd"]["drives"] + stats["stores"]:
-            self.totals["damaged entries caught"] += backend["damaged_entries"]
+        backends = stats["ssd"]["drives"] + stats["stores"]
+        counts = collections.Counter({"blocks read from SSD": stats["ssd"].get("loaded_blocks", 0)})
+        counts["entries read from the store"] = sum(
+            each["read_entries"] for each in stats["stores"]
+        )
+        counts["damaged entries caught"] = sum(each["damaged_entries"] for each in backends)
+        return counts
+
+    def _restart(self, number):
+        self._totals += self._daemon_counts()
         assert self._daemon.end(number) in (0, -signal.SIGKILL), self._daemon.log()
         self._daemon.start()
         assert "discarding" not in self._daemon.log(), self._daemon.log()
@@ -185,6 +216,7 @@ class Chaos:
         self._file.reload(self._daemon, **self._other_settings())
 
     def fault_kill_the_daemon_in_a_reload(self):
+        self._totals += self._daemon_counts()
         self._file.change(**self._other_settings())
         with control.connect([self._daemon.socket], _HANG_SECONDS) as connection:
             with contextlib.suppress(OSError):
@@ -237,7 +269,7 @@ class Chaos:
 
     def fault_flip_a_slab(self):
         with self._choose.choice(self._slabs).open("r+b", buffering=0) as slab:
-            for _ in range(20):
+            for _ in range(100):
                 offset, bit = self._choose.randrange(_SLAB_BYTES), 1 << self._choose.randrange(8)
                 for byte in os.pread(slab.fileno(), 1, offset):
                     os.pwrite(slab.fileno(), bytes([byte ^ bit]), offset)
