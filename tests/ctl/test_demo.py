@@ -13,6 +13,12 @@ from support.tiny_model import tiny_model
 from ucmd.ctl.demo.command import print_verdict
 from ucmd.ctl.demo.messages import Answer
 
+SLOW_WORKERS = """
+import sys, time
+if any("ucmd.worker" in word for word in sys.orig_argv):
+    time.sleep(2)
+"""
+
 
 def demo(*flags, **environment):
     return run([*UCMCTL, "demo", *flags], env={**os.environ, **environment})
@@ -26,7 +32,9 @@ def complaint(result):
 
 
 def test_later_processes_reuse_the_prompt_across_a_crash_and_agree(directory):
-    result = demo("--tokens", "300", TMPDIR=str(directory))
+    # A restarted daemon serves before a drive that opens this slowly.
+    (directory / "sitecustomize.py").write_text(SLOW_WORKERS)
+    result = demo("--tokens", "300", TMPDIR=str(directory), PYTHONPATH=str(directory))
     assert result.returncode == 0, result.stderr
     runs = re.findall(r"first token in [\d.]+ s, with (\d+) of 300 .*\n  (.+)", result.stdout)
     assert [loaded for loaded, _ in runs] == ["0", "288", "288"]

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import importlib.util
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ucmd.ctl.contents import ask_at_length
 from ucmd.ctl.demo.messages import Answer
 from ucmd.ctl.demo.process import model_process
 from ucmd.ctl.private_daemon import PrivateDaemon
@@ -21,6 +23,7 @@ from ucmd.ipc.wire import control
 _MIN_TOKENS = 64
 _MAX_TOKENS = 1 << 20
 _SPARE_BYTES = 64 << 20
+_OPEN_SECONDS = 20
 
 
 class Device(enum.StrEnum):
@@ -62,9 +65,16 @@ def demo(
 
 
 def _crash_and_restart(daemon: PrivateDaemon) -> None:
+    ask_at_length(str(daemon.socket), "flush", "Flushing")
     daemon.kill()
     daemon.start()
-    stats = control.ask(daemon.socket, "stats")
+    # It serves from DRAM before it has read the drive's index.
+    deadline = time.monotonic() + _OPEN_SECONDS
+    while True:
+        stats = control.ask(daemon.socket, "stats")
+        if stats["ssd"]["drives"][0]["state"] != "opening" or time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
     print(
         f"The daemon was killed with SIGKILL. A new one has {stats['dram']['blocks']:,} blocks "
         f"in DRAM and {stats['ssd']['blocks']:,} on SSD.",
