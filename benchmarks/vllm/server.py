@@ -27,8 +27,11 @@ class VllmServe(contextlib.ExitStack):
 
     def __init__(self, model: str, flags: Sequence[str], env: Mapping[str, str]) -> None:
         super().__init__()
-        with sockets.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        # While vLLM imports, this keeps the kernel from giving its port to anyone else.
+        reservation = self.enter_context(sockets.socket())
+        reservation.setsockopt(sockets.SOL_SOCKET, sockets.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port = reservation.getsockname()[1]
         self.model = model
         self.url = f"http://127.0.0.1:{port}"
         self._log = self.enter_context(tempfile.NamedTemporaryFile("r"))  # noqa: SIM115

@@ -183,7 +183,7 @@ def test_a_failed_read_keeps_its_pages_while_the_store_could_write_to_them(start
 
 
 def test_a_store_that_is_late_gives_the_head_in_all_shards(start_host, switches, cleanups):
-    (first, _), (second, _) = start_host(), start_host(wait=1, dram="16M")
+    (first, _), (second, _) = start_host(), start_host(wait=3, dram="16M")
     keys, pool = prompt(1, 64), Pool(64, 64 << 10)
     space = Namespace("tp", 16, {str(rank): [block_layout(pool.tensors)] for rank in range(8)})
 

@@ -52,7 +52,9 @@ def test_splits_that_race_under_eviction_never_load_wrong_bytes(start_daemon, st
     def work(engine, seed):
         random = np.random.default_rng(seed)
         total = 0
-        for _ in range(60):
+        for done in range(3000):
+            if done >= 60 and total > 100:  # How soon it has hits depends on the drive's speed.
+                break
             keys = prompt(int(random.integers(40)), int(random.integers(1, 16)))
             total += engine.load(keys, layer_wise=random.random() < 0.3)
             engine.store(keys)

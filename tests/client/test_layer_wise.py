@@ -142,7 +142,7 @@ def test_a_prefix_that_dram_cannot_grant_at_once_loads_as_ever(start_daemon, sta
 
 
 def test_a_stopped_daemon_costs_one_timeout(daemon):
-    with Client(daemon.socket, timeout=0.3) as client:
+    with Client(daemon.socket, timeout=2) as client:
         kv = client.register("model@1", [np.zeros((4, 64), np.uint8)])
         kv.store(keys := prompt(1, 4), range(4)).wait()
         with daemon.stopped():

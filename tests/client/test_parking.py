@@ -14,7 +14,7 @@ SLAB = {"file": "ucmd.slab"}
 
 @pytest.fixture
 def daemon(start_daemon, start_engine, faulty_drive):
-    daemon = start_daemon("--ssd", f"{faulty_drive}:64M", "--hold-seconds", 0.5, dram="8M")
+    daemon = start_daemon("--ssd", f"{faulty_drive}:64M", "--hold-seconds", 1.5, dram="8M")
     writer = start_engine(daemon.socket)
     assert writer.store(SLOW) == len(SLOW)
     writer.client.close()
@@ -94,10 +94,10 @@ def test_waiting_loads_outlast_their_lookups_holds(daemon, engine, faulty_drive,
     only_in_dram = prompt(3, 8)
     assert engine.store(only_in_dram) == 8
     assert engine.store(tail[64:]) == 16
-    faulty_drive.limit(1.5 * MIB, on="reads", **SLAB)
+    faulty_drive.limit(0.8 * MIB, on="reads", **SLAB)
     assert (engine.kv.lookup(tail), engine.kv.lookup(only_in_dram)) == (80, 8)
     parked, queued = _load(engine, tail, 0), _load(engine, only_in_dram, 0)
-    for seed in range(100, 2000):
+    for seed in range(100, 6000):
         if queued.done():
             break
         flooder.store(prompt(seed, 16), essential=True)
@@ -112,9 +112,9 @@ def test_a_load_waits_while_the_drive_is_busy_with_another(
     big, small = prompt(4, 400), prompt(5, 4)
     assert engine.store(small, durable=True) + engine.store(big, durable=True) == 404
     daemon.end()
-    engine = start_engine(daemon.start().socket, blocks=512, timeout=0.25)
+    engine = start_engine(daemon.start().socket, blocks=512, timeout=0.75)
     eventually(lambda: daemon.ssd()["blocks"] == 484)
-    faulty_drive.limit(12 * MIB, on="reads", **SLAB)
+    faulty_drive.limit(4 * MIB, on="reads", **SLAB)
     loads = [_load(engine, big, 0), _load(engine, SLOW, 400), _load(engine, small, 500)]
     assert [each.wait() for each in loads] == [400, 64, 4]
     assert _arrived(engine, big, 0)
@@ -160,8 +160,8 @@ def test_stores_pass_a_durable_one_unless_they_continue_it(daemon, engine, fault
 def test_a_durable_store_waits_for_as_long_as_the_drive_makes_progress(
     daemon, faulty_drive, start_engine
 ):
-    engine, keys = start_engine(daemon.socket, blocks=512, timeout=0.25), prompt(8, 500)
-    faulty_drive.limit(12 * MIB, on="writes", **SLAB)
+    engine, keys = start_engine(daemon.socket, blocks=512, timeout=0.75), prompt(8, 500)
+    faulty_drive.limit(4 * MIB, on="writes", **SLAB)
     assert engine.store(keys, durable=True) == 500
     faulty_drive.heal()
     assert engine.load(keys) == 500

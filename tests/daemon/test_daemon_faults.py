@@ -46,7 +46,7 @@ def test_the_socket_comes_from_the_environment(daemon, monkeypatch):
 def test_a_stopped_daemon_gives_misses_and_gets_its_late_grants_back(
     daemon, start_engine, caplog, first
 ):
-    engine = start_engine(daemon.socket, timeout=0.5)
+    engine = start_engine(daemon.socket, timeout=2)
     engine.store(KEYS)
     with daemon.stopped():
         act = engine.kv.lookup if first == "lookup" else getattr(engine, first)

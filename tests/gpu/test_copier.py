@@ -113,7 +113,7 @@ def _follow_the_stream(engine, explicit):
     keys, ids = prompt(int(explicit), 20), engine.ids(20)
     stream = torch.cuda.Stream(torch.device("cuda", 0))
     with torch.cuda.stream(stream):
-        engine.gpu.stall(0.5)
+        engine.gpu.stall(2)
         engine.fill(keys, ids)
         if not explicit:
             transfer = engine.kv.store(keys, ids)

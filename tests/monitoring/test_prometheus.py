@@ -68,9 +68,16 @@ def test_every_query_of_the_dashboard_and_the_rules_has_data(
         query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
         eventually(lambda query=query: has_data(query), 60)
 
-    (group,) = api(port, "rules")["groups"]
-    assert len(group["rules"]) == RULES.read_text().count("- alert:")
-    for rule in group["rules"]:
-        assert (rule["health"], rule["state"]) == ("ok", "inactive"), rule
+    def rules():
+        (group,) = api(port, "rules")["groups"]
+        return group["rules"]
+
+    assert len(rules()) == RULES.read_text().count("- alert:")
+    # One slow scrape makes the daemon seem down until the next.
+    eventually(
+        lambda: {(rule["health"], rule["state"]) for rule in rules()} == {("ok", "inactive")}
+    )
+    for rule in rules():
         # A healthy daemon fires nothing, so each rule is tried with its comparisons made lenient.
-        assert has_data(re.sub(r"(==|>) [0-9.]+", ">= 0", rule["query"])), rule["query"]
+        query = re.sub(r"(==|>) [0-9.]+", ">= 0", rule["query"])
+        eventually(lambda query=query: has_data(query))

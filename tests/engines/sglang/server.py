@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import requests
 
 from engines.sglang.models import HICACHE_FLAGS, LINKER, LINKER_FLAGS, PAGE, STORAGE
 from support.daemon import eventually
+from support.stores import free_port
 
 # torch_native is faster, but it reads a sliding window at the slots of the full-attention pool.
 ON_CPU = (
@@ -50,8 +50,7 @@ class Reply(NamedTuple):
 
 class Server:
     def __init__(self, daemon, model, log, *flags, env=None, through=linker, **options):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self._url, self._log = f"http://127.0.0.1:{port}", log
         self.model = model
         self._admin_key = secrets.token_hex(16)  # Weight updates need one.

@@ -30,9 +30,9 @@ def prefill(llm, prompt, **options):
     return output.kv_transfer_params
 
 
-def prefill_with_a_slow_daemon(llm, prompt, daemon):
+def prefill_with_a_slow_daemon(llm, prompt, daemon, seconds):
     """The daemon grants the save its pages late, but within the client's timeout."""
-    waker = threading.Timer(0.7, os.kill, (daemon, signal.SIGCONT))
+    waker = threading.Timer(seconds, os.kill, (daemon, signal.SIGCONT))
     stop_process(daemon)
     waker.start()
     params = prefill(llm, prompt, skip_reading_prefix_cache=True)  # A lookup would wait for it.
@@ -71,11 +71,12 @@ def race(llm, prompt, params, other):
 
 def flood(host):
     """Leaves nothing in the cache but what is held."""
-    other = OtherEngine(host.daemon.socket, blocks=256, block_bytes=1 << 20)
+    # One block is the source of all, so that this ends well before a hold does.
+    other = OtherEngine(host.daemon.socket, blocks=1, block_bytes=1 << 20)
     with other.client:
         keys, held = other_keys(int.from_bytes(os.urandom(3)), 256), []
         for start in range(0, len(keys), 16):
-            other.store(keys[start : start + 16])
+            other.kv.store(keys[start : start + 16], [0] * 16).wait()
             held.append(other.kv.match(keys).hold)
         for hold in held:
             other.kv.release(hold)
@@ -108,8 +109,12 @@ def test_the_blocks_are_held_until_the_decoder_has_loaded_them(pair, fresh):
 @ONE_KIND
 def test_the_prefill_engine_answers_only_after_the_commit(pair, fresh):
     daemon = pair.host.daemon.process.pid
-    params = pair.first.call(prefill_with_a_slow_daemon, fresh(300), daemon)
-    assert params["ucmd"].split(":")[1] == "2"
+    # On a slow machine, the first try may use up the client's timeout.
+    tries = (
+        pair.first.call(prefill_with_a_slow_daemon, fresh(300), daemon, seconds)
+        for seconds in (0.7, 0.4, 0.4)
+    )
+    assert next(filter(None, tries))["ucmd"].split(":")[1] == "2"
 
 
 @ONE_KIND

@@ -89,12 +89,16 @@ def test_a_request_hits_only_under_its_own_salt_and_adapter(base, launch, fresh)
     prompt = fresh(300)
     one, other, replaced = (("name", n, base.adapter(f)) for n, f in enumerate(FOLDERS, 1))
     requests = [{}, {"salt": "a"}, {"salt": "b"}, {"adapter": one}, {"adapter": other}]
+    for adapter in (one, other, replaced):
+        base.engine.ask(fresh(5), adapter=adapter)  # It is hashed meanwhile.
     cold = [base.engine.ask(prompt, **request) for request in requests]
     old = base.engine.ask(prompt, adapter=replaced)
     assert not any(reply.cached for reply in [*cold, old])
 
     save_adapter(base.adapter("replaced"), seed=9)
     second = launch(**LORA).wait_until_started()
+    for adapter in (one, other, replaced):
+        second.ask(fresh(5), adapter=adapter)
     warm = [second.ask(prompt, **request) for request in requests]
     assert all(reply.cached == 256 for reply in warm)
     assert all(map(agree, warm, cold))
