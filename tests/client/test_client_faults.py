@@ -32,7 +32,7 @@ def test_a_writer_killed_half_way_leaves_whole_blocks_and_no_pages(
     whole_prompts, committed = divmod(daemon.stats()["traffic"]["stored_blocks"], BLOCKS)
     os.kill(writer.pid, signal.SIGKILL)
     os.waitid(os.P_PID, writer.pid, os.WEXITED | os.WNOWAIT)
-    eventually(lambda: daemon.stats()["clients"] == [], 3)
+    eventually(lambda: daemon.stats()["clients"] == [], 1)
     dram = daemon.dram()
     assert (dram["held_bytes"], dram["used_bytes"]) == (0, dram["blocks"] * BLOCK_BYTES)
     reader = start_engine(daemon.socket, blocks=BLOCKS, block_bytes=BLOCK_BYTES)

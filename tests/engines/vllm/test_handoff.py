@@ -30,9 +30,9 @@ def prefill(llm, prompt, **options):
     return output.kv_transfer_params
 
 
-def prefill_with_a_slow_daemon(llm, prompt, daemon, seconds):
+def prefill_with_a_slow_daemon(llm, prompt, daemon):
     """The daemon grants the save its pages late, but within the client's timeout."""
-    waker = threading.Timer(seconds, os.kill, (daemon, signal.SIGCONT))
+    waker = threading.Timer(0.7, os.kill, (daemon, signal.SIGCONT))
     stop_process(daemon)
     waker.start()
     params = prefill(llm, prompt, skip_reading_prefix_cache=True)  # A lookup would wait for it.
@@ -110,10 +110,7 @@ def test_the_blocks_are_held_until_the_decoder_has_loaded_them(pair, fresh):
 def test_the_prefill_engine_answers_only_after_the_commit(pair, fresh):
     daemon = pair.host.daemon.process.pid
     # On a slow machine, the first try may use up the client's timeout.
-    tries = (
-        pair.first.call(prefill_with_a_slow_daemon, fresh(300), daemon, seconds)
-        for seconds in (0.7, 0.4, 0.4)
-    )
+    tries = (pair.first.call(prefill_with_a_slow_daemon, fresh(300), daemon) for _ in range(3))
     assert next(filter(None, tries))["ucmd"].split(":")[1] == "2"
 
 
